@@ -1,0 +1,118 @@
+"""JAX's random stream, written so that XLA fuses it into the pass that uses it.
+
+On CPU, JAX lowers Threefry to a loop, which XLA cannot fuse. Unrolled here, it gives the same bits
+with no temporary arrays.
+
+Threefry yields two words per counter. JAX's 32 random bits are their XOR, which is independent of
+either word alone. So a mask takes the second word, an initializer takes the XOR under the same key,
+and XLA computes the cipher once for both.
+
+References:
+    Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3", 2011.
+"""
+
+import hashlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl, threefry_prng_impl
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+@jax.jit
+def threefry(words: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Threefry-2x32 with 20 rounds: two key words and a 64-bit counter give two random words."""
+    keys = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
+    x, y = high + keys[0], low + keys[1]
+    for block in range(1, 6):
+        for rotation in _ROTATIONS[(block - 1) % 2]:
+            x = x + y
+            y = x ^ ((y << rotation) | (y >> (32 - rotation)))
+        x, y = x + keys[block % 3], y + (keys[(block + 1) % 3] + block)
+    return x, y
+
+
+def counters(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The high and low words of each element's row-major index. Any shard can compute its own."""
+
+    def index(dtype: type[np.unsignedinteger]) -> jax.Array:
+        total = jnp.zeros(shape, dtype)
+        for axis, length in enumerate(shape):
+            if length > 1:
+                total += jax.lax.broadcasted_iota(dtype, shape, axis) * dtype(math.prod(shape[axis + 1 :]))
+        return total
+
+    if math.prod(shape) <= 2**32:
+        return jnp.zeros(shape, jnp.uint32), index(np.uint32)
+    with jax.enable_x64(True):
+        wide = index(np.uint64)
+        return (wide >> 32).astype(jnp.uint32), wide.astype(jnp.uint32)
+
+
+def _random_bits(words: jax.Array, width: int, shape: Any) -> jax.Array:
+    x, y = threefry(words, *counters(tuple(shape)))
+    if width == 64:
+        return (x.astype(jnp.uint64) << 32) | y.astype(jnp.uint64)
+    return (x ^ y).astype(f"uint{width}")
+
+
+_FUSED: Any = define_prng_impl(
+    key_shape=(2,),
+    seed=threefry_prng_impl.seed,
+    split=threefry_prng_impl.split,
+    fold_in=threefry_prng_impl.fold_in,
+    random_bits=_random_bits,
+    name="wr_jax_threefry",
+    tag="wr",
+)
+
+
+def fused_key(words: jax.Array) -> jax.Array:
+    """A key for `jax.random` that draws what a Threefry key would, without temporaries."""
+    return jax.random.wrap_key_data(words, impl=_FUSED)
+
+
+def bernoulli(words: jax.Array, rate: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """True with probability `rate`, to within 2**-33. `rate` lines up with the leading axes."""
+    rate = jnp.asarray(rate, jnp.float32)
+    rate = rate.reshape(rate.shape + (1,) * (len(shape) - rate.ndim))
+    threshold = jnp.round(jnp.where((rate > 0) & (rate < 1), rate, 0) * 2.0**32).astype(jnp.uint32)
+    return (threefry(words, *counters(shape))[1] < threshold) | (rate >= 1)
+
+
+def as_key(rng: Any) -> jax.Array:
+    """Checks that `rng` is one key, typed or raw, and returns it typed."""
+    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", ())
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if shape == ():
+            return rng
+    elif dtype == np.uint32 and len(shape) == 1:
+        return jax.random.wrap_key_data(rng)
+    found = type(rng).__name__ if dtype is None else f"an array of {dtype} with shape {shape}"
+    raise TypeError(
+        f"`rng` must be one key, such as `jax.random.key(0)`, not {found}. "
+        "The order is (params, rng, rates, initializers); for several keys use `jax.vmap`."
+    )
+
+
+def key_words(key: jax.Array) -> jax.Array:
+    """Two words from a key of any kind. An `rbg` key's own stream would ignore its lane under `vmap`."""
+    data = jax.random.key_data(key)
+    data = jnp.pad(data, (0, data.size % 2))
+    words = data[:2]
+    for start in range(2, data.size, 2):
+        words = jnp.stack(threefry(words, data[start], data[start + 1]))
+    return words
+
+
+def named(words: jax.Array, name: str) -> jax.Array:
+    """The key of the stream called `name`. It depends on no other name, so adding a layer moves no draw.
+
+    Threefry is a block cipher, made to give independent streams under keys that differ in any bit.
+    """
+    return words ^ np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
