@@ -44,7 +44,9 @@ class ScaledNormal:
             fan_in, fan_out = size / (outputs * batch), size / (inputs * batch)
         return math.sqrt(2 / (fan_in if self.name == "he_normal" else fan_in + fan_out))
 
-    def __call__(self, key: jax.Array, shape: Sequence[int] | None = None, dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int] | None = None, dtype: Any = jnp.float32
+    ) -> jax.Array:
         if shape is None:
             raise TypeError(
                 f"{self} was called without a shape. `optax.inject_hyperparams` takes any callable for a "

@@ -119,7 +119,11 @@ class _Forget:
             mask = mask if mask.shape == array.shape else mask.all()
             cleared.append(jnp.where(mask, initial.astype(array.dtype), array))
         births = zip(_debiased(self.slots).values(), self.counts, born, strict=True)
-        return cleared, tuple(jnp.where(masks[slot.leaf], count, old) for slot, count, old in births), jnp.bool_(True)
+        return (
+            cleared,
+            tuple(jnp.where(masks[slot.leaf], count, old) for slot, count, old in births),
+            jnp.bool_(True),
+        )
 
 
 def _debiased(slots: Sequence[Slot]) -> dict[int, Slot]:
@@ -135,7 +139,9 @@ def _debias(step: jax.Array, born: jax.Array, count: jax.Array, decays: jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _seed_factored(optimizer: Any, slots: Sequence[Slot], due: Any, grads: Any, state: Any, params: Any) -> Any:
+def _seed_factored(
+    optimizer: Any, slots: Sequence[Slot], due: Any, grads: Any, state: Any, params: Any
+) -> Any:
     """Starts adafactor's cleared statistics from the next gradient alone, as a new adafactor does.
 
     Only cleared ones are zero: adafactor adds an epsilon to every square.

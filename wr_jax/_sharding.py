@@ -22,7 +22,10 @@ def automatic(fn: Callable[[Any], Any], arrays: Any, *, like: Any = None) -> Any
 
 def mesh_of(arrays: Any) -> Any:
     """The abstract mesh in force, or else the one that `arrays` lie on. Empty on one device."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)),
+    ]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 

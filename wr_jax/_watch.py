@@ -78,7 +78,9 @@ def is_busy(watch: Watch, weights: Sequence[Any]) -> jax.Array:
     return watch.pending | ~watch.moved.all() | _promoted(watch, weights)
 
 
-def record(watch: Watch, due: Any, weights: Sequence[Any], steps: Sequence[Any], jumps: Sequence[Any]) -> Watch:
+def record(
+    watch: Watch, due: Any, weights: Sequence[Any], steps: Sequence[Any], jumps: Sequence[Any]
+) -> Watch:
     """Places the probes of a reset that turned the updates `steps` into `jumps`."""
 
     def place(probed: Any) -> Any:
@@ -125,7 +127,11 @@ def inspect(
         # With no movement anywhere, the gradients are zero and nothing is frozen.
         training = moved.any() | ((watch.widened >= 0) & (checksum != watch.others))
         frozen = due & training & ~(moved | _excused(plan, moved))
-        return jnp.concatenate([faults, frozen]), moved | due, jnp.where(watch.widened < 0, checksum, watch.others)
+        return (
+            jnp.concatenate([faults, frozen]),
+            moved | due,
+            jnp.where(watch.widened < 0, checksum, watch.others),
+        )
 
     faults, moved, checksum = automatic(look, (watch, due, weights, others, steps))
     messages = _MESSAGES + tuple(frozen_message(leaf.path) + _OFF for leaf in plan.leaves)

@@ -1,0 +1,100 @@
+"""The `wr-jax` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from wr_jax.experiments.config import Config, DataConfig, UserError, require
+from wr_jax.experiments.console import console
+
+_Data = Annotated[DataConfig, tyro.conf.arg(name="")]
+_Experiment = Literal[
+    "table2", "table3", "figure1", "figure2", "figure3", "figure4", "figure6", "figure7", "all"
+]
+
+
+def demo(out: Path = Path("runs/demo")) -> None:
+    """Train with and without resets on digits with noisy labels. No download, under a minute.
+
+    Args:
+        out: The folder for the two runs and their plot.
+    """
+    from wr_jax.experiments.demo import run_demo
+
+    run_demo(out)
+
+
+def train(
+    data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="")], epochs: int = 80
+) -> None:
+    """Train the paper's network. The defaults are the paper's settings, with no regulariser.
+
+    Args:
+        out: The run's folder. The same command resumes it.
+        epochs: Train until this many are complete.
+    """
+    from wr_jax.experiments.data import load
+    from wr_jax.experiments.progress import summary, train_with_progress
+
+    require(epochs >= 1, "epochs", epochs, "at least 1")
+    dataset = load(data)
+    console.print(dataset.summary())
+    history = train_with_progress(config, dataset, out, epochs, print_epochs=True)
+    console.print(f"{summary(history)}\nSaved {out / 'history.csv'}")
+
+
+def reproduce(
+    experiment: tyro.conf.Positional[_Experiment],
+    data: _Data,
+    out: Path,
+    epochs: int | None = None,
+    seeds: tuple[int, ...] = (0,),
+    rows: tuple[str, ...] = (),
+    shard: str = "1/1",
+    learning_rate: float = Config.learning_rate,
+    batch_size: int = Config.batch_size,
+) -> None:
+    """Run an experiment of the paper, on its data or on yours, and write the report.
+
+    Args:
+        experiment: Which table or figure.
+        out: The folder for the runs and the report. The same command resumes it.
+        epochs: In place of the paper's: 80, but 30 for figure3, 35 for figure4, and 350 for figure6 and figure7.
+        seeds: Each row runs once for each. figure2 and figure3 use the first.
+        rows: Only these rows, such as: base weights_reset dropout_0.5 (table3), 6 (table2), base_128 (figure4).
+        shard: K/N runs part K of N. Copy the N folders into one, then run `wr-jax report` on it.
+        learning_rate: Of every run.
+        batch_size: Of every run.
+    """
+    from wr_jax.experiments.paper import reproduce
+
+    base = Config(learning_rate=learning_rate, batch_size=batch_size)
+    reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard)
+
+
+def report(folder: tyro.conf.Positional[Path]) -> None:
+    """Write an HTML page, Markdown and CSV tables, and figures for the runs in a folder.
+
+    Args:
+        folder: The --out of `reproduce`, `train` or `demo`, or a folder of runs.
+    """
+    from wr_jax.experiments.report import write_report
+
+    console.print(f"Saved {write_report(folder)}")
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs one subcommand."""
+    commands = {"demo": demo, "train": train, "reproduce": reproduce, "report": report}
+    try:
+        tyro.extras.subcommand_cli_from_dict(
+            commands, prog="wr-jax", description="Weights Reset in JAX.", args=args
+        )
+    except (UserError, OSError) as error:
+        sys.exit(f"wr-jax: {error}")
+    except KeyboardInterrupt:
+        console.print("Stopped. The same command resumes from the last completed epoch.")
+        sys.exit(130)

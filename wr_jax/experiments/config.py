@@ -1,0 +1,143 @@
+"""Everything that decides a run's results. The defaults are the paper's."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+Paper = Literal["cifar100", "caltech101", "imagenette"]
+LARGE_SIZE = (300, 200)
+PAPER_SIZES = {"cifar100": (32, 32), "caltech101": LARGE_SIZE, "imagenette": LARGE_SIZE}
+LAYERS = ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "dense", "dense_1")
+
+
+class UserError(Exception):
+    """Bad input. The command prints the message without a traceback."""
+
+
+def require(holds: bool, option: str, value: Any, rule: str) -> None:
+    """Refuses an option's value."""
+    if not holds:
+        raise UserError(f"--{option.replace('_', '-')} is {value}, but it must be {rule}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """Which images, at what size, split how."""
+
+    data: str
+    """digits; cifar100, caltech101 or imagenette (with the extra `tfds`); or a folder of class folders."""
+    paper: Paper | None = None
+    """Says that the folder is this data set: sets its image size, its split and the figures to compare with."""
+    image_size: tuple[int, int] | None = None
+    """Height and width. By default the images' own, if most share one of at most 60,000 pixels; else 300 200."""
+    test_share: float | None = None
+    """For a folder that is not split: the share of each class to test on. 0.2 by default."""
+    train_per_class: int | None = None
+    """For a folder that is not split: the number of images of each class to train on."""
+    train_list: str | None = None
+    """For a folder that is not split: a text file that names the training images, as class/file, one a line."""
+    split_seed: int = 0
+    """The seed of the splits and of the label noise."""
+    label_noise: float = 0.0
+    """The share of training labels to redraw at random."""
+
+    def __post_init__(self) -> None:
+        size, share, count = self.image_size, self.test_share, self.train_per_class
+        require(
+            size is None or 1 <= min(size) <= max(size) <= 1024, "image_size", size, "from 1 to 1024 a side"
+        )
+        require(share is None or 0 < share < 1, "test_share", share, "between 0 and 1")
+        require(count is None or count >= 1, "train_per_class", count, "at least 1")
+        require(self.split_seed >= 0, "split_seed", self.split_seed, "at least 0")
+        require(0 <= self.label_noise <= 1, "label_noise", self.label_noise, "from 0 to 1")
+        if len(self.split_options) > 1:
+            raise UserError(f"{' and '.join(self.split_options)} each choose the split. Give one of them.")
+        if self.paper and self.data in (*PAPER_SIZES, "digits") and self.paper != self.data:
+            raise UserError(
+                f"--paper {self.paper} is for a folder of that data set, but --data is {self.data}."
+            )
+
+    @property
+    def split_options(self) -> list[str]:
+        """The options given that choose a split."""
+        names = ("test_share", "train_per_class", "train_list")
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+
+    @property
+    def published_as(self) -> str | None:
+        """Which of the paper's data sets this is."""
+        return self.data if self.data in PAPER_SIZES else self.paper
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """How to train. The number of epochs is not here: a longer run continues a shorter one."""
+
+    reset: tuple[str, ...] = ()
+    """Layers and their rates, such as: dense=1.0 dense_1=1.0. The others are conv2d and conv2d_1 to conv2d_3."""
+    every: int = 1
+    """Epochs from one reset to the next."""
+    stop_epoch: int | None = None
+    """No resets once this many epochs are complete."""
+    seed: int = 0
+    """The seed of the first weights, the shuffles, the noise and the resets."""
+    width: int = 512
+    """Units in the layer `dense`."""
+    batch_size: int = 32
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: float = 1e-4
+    weight_decay: float = 0.0
+    """Decoupled: each step shrinks the weights by this times the learning rate."""
+    dropout_dense: float = 0.0
+    """Dropout before `dense`."""
+    dropout: float = 0.0
+    """Dropout before `dense_1`."""
+    gaussian_dropout: float = 0.0
+    """Gaussian dropout before `dense_1`."""
+    gaussian_noise: float = 0.0
+    """The standard deviation of noise added before `dense_1`."""
+    l1l2: float = 0.0
+    """The factor of L1 and L2 penalties on the kernels, biases and outputs of both dense layers."""
+    patience: int | None = None
+    """Stop after this many epochs with no new lowest validation loss, and keep the best weights."""
+    validation_share: float = 0.1
+    """With --patience: the share of each training class held out, unless the folder has both `test` and `val`."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("every", "width", "batch_size", "patience"):
+                require(value is None or value >= 1, name, value, "at least 1")
+            elif name in ("seed", "stop_epoch"):
+                require(value is None or 0 <= value < 2**31, name, value, "from 0 to 2**31 - 1")
+            elif "dropout" in name:
+                require(0 <= value < 1, name, value, "at least 0 and under 1")
+            elif name in ("weight_decay", "gaussian_noise", "l1l2"):
+                require(0 <= value < math.inf, name, value, "at least 0, and finite")
+        require(0 < self.learning_rate < math.inf, "learning_rate", self.learning_rate, "above 0, and finite")
+        require(0 < self.validation_share < 1, "validation_share", self.validation_share, "between 0 and 1")
+        # One spelling for one configuration.
+        object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """`reset` as a mapping."""
+        rates = {}
+        for item in self.reset:
+            layer, _, text = item.partition("=")
+            try:
+                rate = float(text)
+            except ValueError:
+                raise UserError(f"--reset takes LAYER=RATE, such as dense=1.0, not {item!r}.") from None
+            require(layer in LAYERS, "reset", item, f"a rate for one of {', '.join(LAYERS)}")
+            require(0 <= rate <= 1, "reset", item, "a rate from 0 to 1")
+            require(layer not in rates, "reset", " ".join(self.reset), f"one rate for {layer}")
+            rates[layer] = rate
+        return rates
+
+
+def from_json(kind: Any, fields: Mapping[str, Any]) -> Any:
+    """A configuration from its `dataclasses.asdict`, read back from JSON."""
+    return kind(
+        **{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    )

@@ -1,0 +1,54 @@
+"""Decoded images on disk, so that memory does not grow with the data set."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from wr_jax.experiments.console import progress_bar
+from wr_jax.experiments.files import atomic, remove_partials, write_json
+
+
+class Decoded(NamedTuple):
+    """A data set's pixels (count, height, width, 3), its labels, and a hash of the pixels."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    digest: str
+
+
+def cached(
+    source: str, stamp: str, count: int, examples: Callable[[], Iterable[tuple[np.ndarray, int]]]
+) -> Decoded:
+    """Memory-maps the `count` (image, label) pairs of `source`, which it reads again only if `stamp` changed."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = home / "wr-jax" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    index, pixels = folder / "index.json", folder / "pixels.uint8"
+    with filelock.FileLock(folder / ".lock"):
+        entry = json.loads(index.read_bytes()) if index.exists() and pixels.exists() else {}
+        if entry.get("stamp") != stamp:
+            index.unlink(missing_ok=True)
+            remove_partials(folder)
+            digest, labels, shape = hashlib.sha256(), [], ()
+            with atomic(pixels) as file, progress_bar() as bar:
+                for image, label in bar.track(examples(), count, description="Decoding"):
+                    data, shape = image.tobytes(), image.shape
+                    file.write(data)
+                    digest.update(data)
+                    labels.append(label)
+            entry = {
+                "source": source,
+                "stamp": stamp,
+                "digest": digest.hexdigest(),
+                "shape": shape,
+                "labels": labels,
+            }
+            write_json(index, entry)
+        images = np.memmap(pixels, np.uint8, "r", shape=(len(entry["labels"]), *entry["shape"]))
+    return Decoded(images, np.array(entry["labels"], np.int32), entry["digest"])

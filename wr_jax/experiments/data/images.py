@@ -1,0 +1,64 @@
+"""From an image file to RGB pixels of one size."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from wr_jax.experiments.config import LARGE_SIZE, UserError
+
+Size = tuple[int, int]  # Height, width.
+
+MAX_PIXELS = 64_000_000
+# HEIC is listed, though Pillow cannot read it, so that such a photo is refused and not skipped.
+SUFFIXES = tuple(f".{s}" for s in "jpg jpeg jfif png bmp gif webp avif tif tiff ppm pgm heic heif".split())  # noqa: SIM905
+
+
+def decode(path: str, size: Size) -> np.ndarray:
+    """The picture as a viewer shows it: upright, and on white where it is transparent."""
+    with _opened(path) as image:
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+            image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise UserError(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return resize(image, size)
+
+
+def resize(image: Image.Image, size: Size) -> np.ndarray:
+    """Bilinear without antialiasing, as in the paper. `Image.resize` would antialias."""
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if image.size != size[::-1]:
+        image = image.transform(
+            size[::-1], Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
+        )
+    return np.asarray(image)
+
+
+def usual_size(paths: Sequence[str]) -> Size:
+    """The size that most of a sample of the images share, unless it is larger than the paper's."""
+    sizes: collections.Counter[Size] = collections.Counter()
+    for path in paths[:: len(paths) // 100 + 1]:
+        with _opened(path) as image:
+            sizes[image.height, image.width] += 1
+    (height, width), count = sizes.most_common(1)[0]
+    fits = height * width <= LARGE_SIZE[0] * LARGE_SIZE[1]
+    return (height, width) if fits and 2 * count > sizes.total() else LARGE_SIZE
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    too_large = UserError(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or remove it.")
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            ImageOps.exif_transpose(image, in_place=True)
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as an image ({error}). Convert or remove it.") from None

@@ -1,0 +1,109 @@
+"""The paper's network (Table 1) and its regularisers (Table 3), as Keras defines them."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+import wr_jax as wr
+from wr_jax.experiments.config import LAYERS, Config
+
+KERNEL_INITIALIZERS = {
+    layer: wr.glorot_normal() if layer == "dense_1" else wr.he_normal() for layer in LAYERS
+}
+# The authors' code redraws a bias from its kernel's initializer. Naming the leaves does the same.
+INITIALIZERS = {layer: {"kernel": init, "bias": init} for layer, init in KERNEL_INITIALIZERS.items()}
+
+
+class Network(nn.Module):
+    """Four convolutions of stride 2 and two dense layers. Maps uint8 images (batch, height, width, 3) to logits."""
+
+    classes: int
+    width: int = 512
+    dropout_dense: float = 0.0
+    dropout: float = 0.0
+    gaussian_dropout: float = 0.0
+    gaussian_noise: float = 0.0
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.outputs(images, train=False)[1]
+
+    @nn.compact
+    def outputs(self, images: jax.Array, *, train: bool) -> tuple[jax.Array, jax.Array]:
+        """The activations of `dense`, and the logits. Training needs a key for the stream `dropout`."""
+        x = images.astype(jnp.float32) / 255
+        for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
+            init: Any = KERNEL_INITIALIZERS[name]
+            conv = nn.Conv(
+                features, (size, size), 2, kernel_init=init, conv_general_dilated=_convolve, name=name
+            )
+            x = nn.relu(conv(x))
+        x = nn.Dropout(self.dropout_dense, deterministic=not train)(x.reshape(len(x), -1))
+        hidden = nn.relu(nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"], name="dense")(x))
+        x = nn.Dropout(self.dropout, deterministic=not train)(hidden)
+        if train and self.gaussian_dropout:
+            x *= 1 + (self.gaussian_dropout / (1 - self.gaussian_dropout)) ** 0.5 * self._noise(x)
+        if train and self.gaussian_noise:
+            x += self.gaussian_noise * self._noise(x)
+        return hidden, nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"], name="dense_1")(x)
+
+    def _noise(self, like: jax.Array) -> jax.Array:
+        return jax.random.normal(self.make_rng("dropout"), like.shape, like.dtype)
+
+
+def make_network(config: Config, classes: int) -> Network:
+    """The network that `config` trains."""
+    noise = config.dropout_dense, config.dropout, config.gaussian_dropout, config.gaussian_noise
+    return Network(classes, config.width, *noise)
+
+
+def training_loss(
+    network: Network, l1l2: float, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
+) -> jax.Array:
+    """The mean cross-entropy of the `counted` examples of a batch, plus the L1+L2 penalty."""
+    outputs: Any = network.apply(
+        {"params": params}, images, train=True, method="outputs", rngs={"dropout": key}
+    )
+    hidden, logits = outputs
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    if not l1l2:
+        return jnp.mean(losses, where=counted)
+    losses += l1l2 * (_penalty(hidden).sum(1) + _penalty(nn.softmax(logits)).sum(1))
+    weights = jax.tree.leaves((params["dense"], params["dense_1"]))
+    return jnp.mean(losses, where=counted) + l1l2 * sum(_penalty(w).sum() for w in weights)
+
+
+def make_optimizer(config: Config) -> optax.GradientTransformation:
+    """Keras's Adam or SGD."""
+    decay = optax.add_decayed_weights(config.weight_decay) if config.weight_decay else optax.identity()
+    direction = optax.identity()
+    if config.optimizer == "adam":
+        # Keras adds its epsilon before the bias correction, optax after it.
+        adam = optax.inject_hyperparams(optax.scale_by_adam, static_args=("b1", "b2", "eps_root"))
+        direction = adam(eps=lambda count: 1e-7 / jnp.sqrt(1 - 0.999 ** (count + 1)))
+    return optax.chain(direction, decay, optax.scale_by_learning_rate(config.learning_rate))
+
+
+def _penalty(x: jax.Array) -> jax.Array:
+    # As in TensorFlow, |x| has slope 0 at 0, where the biases start. `jnp.abs` has slope 1.
+    return x * jnp.sign(x) + x * x
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    """On CPU, the gradient of XLA's convolution is several times slower than a product with patches."""
+    native = lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, *args, **kwargs)  # noqa: E731
+    return jax.lax.platform_dependent(x, kernel, cpu=_convolve_patches, default=native)
+
+
+def _convolve_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Stride 2 with `SAME` padding."""
+    size, (height, width) = len(kernel), ((side + 1) // 2 for side in x.shape[1:3])
+    x = jnp.pad(x, [(0, 0), *jax.lax.padtype_to_pads(x.shape[1:3], (size, size), (2, 2), "SAME"), (0, 0)])
+    shifts = [
+        x[:, i : i + 2 * height - 1 : 2, j : j + 2 * width - 1 : 2] for i in range(size) for j in range(size)
+    ]
+    patches = jnp.concatenate(shifts, axis=-1)
+    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)
+    return product.reshape(len(x), height, width, -1)

@@ -1,0 +1,108 @@
+"""`wr-jax reproduce`: turns experiments into runs, and runs each once."""
+
+import dataclasses
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from wr_jax.experiments.config import Config, DataConfig, UserError, require
+from wr_jax.experiments.console import console
+from wr_jax.experiments.data import Dataset, load
+from wr_jax.experiments.files import write_json
+from wr_jax.experiments.progress import summary, train_with_progress
+from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS, Study, read_studies
+from wr_jax.experiments.report import write_report
+from wr_jax.experiments.store import FORMAT, History, Run, RunBusy, diverged
+from wr_jax.experiments.train import facts_of
+from wr_jax.experiments.weights import analyse, snapshots_for
+
+
+@dataclasses.dataclass
+class _Job:
+    config: Config
+    run: Run
+    epochs: int = 0
+    analyses: list[Study] = dataclasses.field(default_factory=list)
+
+
+def reproduce(
+    experiment: str,
+    data: DataConfig,
+    base: Config,
+    out: Path,
+    *,
+    epochs: int | None,
+    seeds: Sequence[int],
+    rows: Sequence[str],
+    shard: str,
+) -> None:
+    """Runs what `out` still lacks, and writes the report. The arguments are the command's."""
+    names = list(EXPERIMENTS) if experiment == "all" else [SAME_RUNS.get(experiment, experiment)]
+    known = list(dict.fromkeys(row for name in names for row in EXPERIMENTS[name].rows))
+    for row in rows:
+        require(row in known, "rows", row, f"among {', '.join(known)}")
+    require(epochs is None or epochs >= 1, "epochs", epochs, "at least 1")
+    require(bool(seeds) and 0 <= min(seeds) <= max(seeds) < 2**31, "seeds", seeds, "from 0 to 2**31 - 1")
+    part, parts = map(int, shard.split("/")) if re.fullmatch(r"\d+/\d+", shard) else (0, 0)
+    require(1 <= part <= parts, "shard", shard, "K/N, with K from 1 to N")
+
+    dataset = load(data)
+    console.print(dataset.summary())
+    facts = facts_of(dataset)
+    if any(
+        (old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()
+    ):
+        raise UserError(f"{out} holds experiments with other data or settings. Choose another --out.")
+    studies = [Study(out, name, epochs or EXPERIMENTS[name].epochs, base, data, facts) for name in names]
+    for study in studies:
+        study.save()
+        if departures := study.departures():
+            console.print(f"{study.name} departs from the paper: {'; '.join(departures)}.")
+
+    jobs = _jobs(studies, rows or known, seeds)[part - 1 :: parts]
+    for number, job in enumerate(jobs, 1):
+        try:
+            outcome = summary(_carry_out(job, dataset))
+        except RunBusy:
+            outcome = "Skipped: another process is writing it."
+        console.print(f"[{number}/{len(jobs)}] {job.run.folder.relative_to(out / 'runs')}  {outcome}")
+    console.print(f"Saved {write_report(out)}")
+
+
+def _jobs(studies: Sequence[Study], rows: Sequence[str], seeds: Sequence[int]) -> list[_Job]:
+    """One job for each configuration, as long as the longest study that has it."""
+    jobs: dict[Config, _Job] = {}
+    for study in studies:
+        for row in (row for row in EXPERIMENTS[study.name].rows if row in rows):
+            for seed in seeds[:1] if study.name in ("figure2", "figure3") else seeds:
+                config = study.config(row, seed)
+                job = jobs.setdefault(config, _Job(config, study.run(row, seed)))
+                job.epochs = max(job.epochs, study.epochs)
+                job.analyses += [study] if snapshots_for(study) else []
+    return list(jobs.values())
+
+
+def _carry_out(job: _Job, data: Dataset) -> History:
+    run = job.run
+    analyses = [study for study in job.analyses if not study.analysis(run).exists()]
+    wanted = {epoch for study in analyses for epoch in snapshots_for(study)}
+    history = train_with_progress(job.config, data, run.folder, job.epochs, snapshots=wanted)
+    analyses = [study for study in analyses if len(history) - diverged(history) >= study.epochs]
+    if not analyses:
+        return history
+
+    with run.writing(job.config, data.config, facts_of(data)):
+        source, replay = run, Run(run.folder / "snapshots" / "replay")
+        if not all(run.snapshot(epoch).exists() for study in analyses for epoch in snapshots_for(study)):
+            # An earlier command passed these epochs without keeping the weights. Training is deterministic.
+            source = replay
+            if any(
+                epoch <= len(replay.history()) and not replay.snapshot(epoch).exists() for epoch in wanted
+            ):
+                shutil.rmtree(replay.folder)
+            train_with_progress(job.config, data, replay.folder, max(wanted), snapshots=wanted)
+        for study in analyses:
+            write_json(study.analysis(run), {"format": FORMAT, **analyse(study, source, data)})
+        shutil.rmtree(run.folder / "snapshots")  # They can be 10 GB, and can be made again.
+    return history

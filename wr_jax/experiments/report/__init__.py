@@ -1,0 +1,26 @@
+"""`wr-jax report`: tables and figures from the runs in a folder."""
+
+from pathlib import Path
+
+from wr_jax.experiments.config import UserError
+from wr_jax.experiments.protocol import read_studies
+from wr_jax.experiments.report.document import write_document
+from wr_jax.experiments.report.sections import experiment_sections, run_sections
+from wr_jax.experiments.store import Run
+
+
+def write_report(folder: Path) -> Path:
+    """Writes `folder/report/`, and returns the path of its HTML page."""
+    found = sorted(
+        path.parent for path in folder.rglob("config.json") if (path.parent / "history.csv").exists()
+    )
+    runs = [Run(path) for path in found if "snapshots" not in path.relative_to(folder).parts]
+    studies = read_studies(folder)
+    if not runs and not studies:
+        raise UserError(
+            f"{folder} holds no runs. Give the --out folder of `wr-jax reproduce` or `wr-jax train`."
+        )
+    if len({study.facts.fingerprint for study in studies.values()}) > 1:
+        raise UserError(f"{folder} merges experiments on different data. Report on each folder by itself.")
+    sections = [*experiment_sections(studies), *run_sections(folder, runs, curves=not studies)]
+    return write_document(folder / "report", f"Weights Reset: {folder.resolve().name}", sections)

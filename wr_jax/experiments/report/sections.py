@@ -1,0 +1,249 @@
+"""What the report says of each experiment, and of the runs behind them."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wr_jax import analysis, plots
+from wr_jax.experiments.config import UserError
+from wr_jax.experiments.protocol import (
+    EXPERIMENTS,
+    LANDSCAPE_IMAGES,
+    TABLE2_LAYERS,
+    TABLE2_RATES,
+    WIDTHS,
+    Study,
+    published,
+)
+from wr_jax.experiments.report.document import Cell, Picture, Section, Table
+from wr_jax.experiments.store import History, Run, best, diverged, read_versioned
+
+Parts = Iterator[str | Table | Picture]
+
+_NOT_RUN = "not run"
+_LOSSES = ("train_loss", "test_loss")
+_PICKED = (
+    "Each figure is the lowest test loss, with the train loss of that epoch: the mean over the seeds, and sd, their "
+    "sample standard deviation. As in the paper, the epoch is picked by test loss, which flatters every row."
+)
+
+
+def experiment_sections(studies: Mapping[str, Study]) -> Iterator[Section]:
+    """A section for each experiment of the paper, if any was asked for."""
+    builders = {"table2": _table2, "table3": _table3, "figure2": _figure2, "figure3": _figure3}
+    for name, experiment in EXPERIMENTS.items() if studies else ():
+        if name not in studies:
+            yield Section(experiment.title, [_NOT_RUN])
+            continue
+        departures = "; ".join(studies[name].departures())
+        note = f"Departs from the paper: {departures}." if departures else "Follows the paper's protocol."
+        yield Section(experiment.title, [note, *builders.get(name, _by_width)(studies[name])])
+
+
+def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator[Section]:
+    """Every run, whatever made it, and the data that they used."""
+    if not runs:
+        return
+    histories = {run.folder.relative_to(folder).as_posix(): run.history() for run in runs}
+    histories = {folder.resolve().name if name == "." else name: rows for name, rows in histories.items()}
+    rows: list[dict[str, Cell]] = []
+    for run, (name, history) in zip(runs, histories.items(), strict=True):
+        by = "validation" if run.config.patience else "test"
+        lowest = best(history, f"{by}_loss") or {}
+        rows.append(
+            {"run": name, "epochs": len(history), "picked by": by, "best epoch": lowest.get("epoch")}
+            | {_words(column): lowest.get(column) for column in (*_LOSSES, "test_accuracy")}
+            | {"final test loss": history[-1]["test_loss"], "note": "diverged" if diverged(history) else None}
+        )
+    parts: list[str | Table | Picture] = [Table("runs", rows)]
+    if curves:
+        parts.append(
+            Picture("curves", plots.plot_curves(_panels({name: [h] for name, h in histories.items()})))
+        )
+    yield Section("Runs", parts)
+
+    parts, classes = [], []
+    for facts, run in {run.facts: run for run in runs}.items():
+        versions = ", ".join(f"{name} {version}" for name, version in run.record["versions"].items())
+        height, width = facts.image_size
+        parts.append(
+            f"{run.data.data}: {facts.train} training and {facts.test} test images of {height} x {width}. {versions}."
+        )
+        classes += [
+            {"data": run.data.data, "label": at, "class": name} for at, name in enumerate(facts.classes)
+        ]
+    yield Section("Data", [*parts, Table("classes", classes)])
+
+
+def _table2(study: Study) -> Parts:
+    results = [_result(study, row) for row in EXPERIMENTS["table2"].rows]
+    rates = [dict(zip(TABLE2_LAYERS, row, strict=True)) for row in TABLE2_RATES]
+    yield _PICKED
+    yield Table(
+        "table2",
+        [{"row": result["row"]} | rate | result for rate, result in zip(rates, results, strict=True)],
+    )
+    losses = {
+        name: [cell if isinstance(cell := result[name], float) else np.nan for result in results]
+        for name in map(_words, _LOSSES)
+    }
+    if not np.isnan(losses["test loss"]).all():
+        yield Picture(
+            "figure1", plots.plot_configurations([str(result["row"]) for result in results], losses)
+        )
+
+
+def _table3(study: Study) -> Parts:
+    yield _PICKED
+    yield Table("table3", [_result(study, row) for row in EXPERIMENTS["table3"].rows])
+
+
+def _figure2(study: Study) -> Parts:
+    found = yield from _analyses(study)
+    if study.epochs < 3:
+        yield "A landscape needs at least 3 epochs."
+    if found:
+        yield (
+            f"The loss, on at most {LANDSCAPE_IMAGES} images of each split, in the plane of the first two principal "
+            "components of the weights after each epoch. The arrow marks the last epoch, and the star the lowest loss."
+        )
+        yield Picture(
+            "figure2", plots.plot_landscapes({row: _landscape(saved) for row, saved in found.items()})
+        )
+
+
+def _landscape(saved: Mapping[str, Any]) -> analysis.Landscape:
+    losses, paths = (
+        {name: np.array(x) for name, x in reversed(saved[key].items())} for key in ("losses", "trajectories")
+    )
+    return analysis.Landscape(
+        np.array(saved["xs"]), np.array(saved["ys"]), losses, paths, np.array(saved["explained"])
+    )
+
+
+def _figure3(study: Study) -> Parts:
+    found = yield from _analyses(study)
+    if not found:
+        return
+    histograms = {
+        f"{row}: {layer}": analysis.Histogram(*map(np.array, arrays))
+        for row, saved in found.items()
+        for layer, arrays in saved["histograms"].items()
+    }
+    yield f"The kernels after {study.epochs} epochs, before the next reset."
+    yield Picture("figure3", plots.plot_histograms(histograms))
+    yield "Their mean and variance, before and after one reset at rate 0.5: predicted by Equations 2 and 4, and measured."
+    rows = []
+    for row, saved in found.items():
+        for path, _, *moments in saved["moments"]:
+            stages = list(zip(("before", "predicted", "measured"), moments, strict=True))
+            cells = {
+                f"{name} {stage}": pair[at]
+                for at, name in enumerate(("mean", "variance"))
+                for stage, pair in stages
+            }
+            rows.append({"row": row, "leaf": path} | cells)
+    yield Table("moments", rows)
+
+
+def _by_width(study: Study) -> Parts:
+    rows = EXPERIMENTS[study.name].rows
+    histories = {
+        row: found
+        for row in rows
+        if (found := [h for h in _histories(study, row).values() if not diverged(h)])
+    }
+    styles = {
+        row: {"color": f"C{WIDTHS.index(changes['width'])}", "linestyle": "-" if "reset" in changes else "--"}
+        for row, changes in rows.items()
+    }
+    if histories:
+        yield Picture(study.name, plots.plot_curves(_panels(histories), styles=styles))
+    yield _PICKED
+    yield Table(study.name, [_result(study, row) for row in rows])
+    unregularised = {row: seeds for row, seeds in histories.items() if "reset" not in rows[row]}
+    if study.name == "figure6" and unregularised:
+        periods = {
+            row: [
+                period
+                for h in seeds
+                for period in analysis.split_periods([epoch["test_loss"] for epoch in h])
+            ]
+            for row, seeds in unregularised.items()
+        }
+        yield "The test loss without resets, cut at its sharp drops and averaged over the periods and seeds."
+        yield Picture(
+            "figure7", plots.plot_periods({row: analysis.average_periods(p) for row, p in periods.items()})
+        )
+
+
+def _result(study: Study, row: str) -> dict[str, Cell]:
+    """A row's losses beside the paper's. Runs that diverged count up to their last finite epoch."""
+    histories = _histories(study, row)
+    picked = [lowest for history in histories.values() if (lowest := best(history, "test_loss"))]
+    cells: dict[str, Cell] = {"row": row}
+    for column, paper in zip(_LOSSES, published(study.data.published_as, row), strict=True):
+        values, name = [epoch[column] for epoch in picked], _words(column)
+        cells[name] = float(np.mean(values)) if values else "diverged" if histories else _NOT_RUN
+        cells[f"{name} sd"] = float(np.std(values, ddof=1)) if len(values) > 1 else None
+        cells[f"paper's {name}"] = paper
+    notes = [
+        f"seed {seed} diverged in epoch {len(h)}"
+        if diverged(h)
+        else f"seed {seed} has {len(h)} of {study.epochs} epochs"
+        for seed, h in histories.items()
+        if diverged(h) or len(h) < study.epochs
+    ]
+    epochs = " ".join(str(epoch["epoch"]) for epoch in picked)
+    return cells | {
+        "best epochs": epochs or None,
+        "seeds": len(picked) or None,
+        "note": "; ".join(notes) or None,
+    }
+
+
+def _runs(study: Study, row: str) -> Iterator[Run]:
+    for run in study.runs(row):
+        expected = study.config(row, run.config.seed)
+        if (run.config, run.facts.fingerprint) != (expected, study.facts.fingerprint):
+            raise UserError(
+                f"{run.folder} was trained with other data or settings than the rest. Move it away."
+            )
+        yield run
+
+
+def _histories(study: Study, row: str) -> dict[int, History]:
+    """By seed. A run that a longer study continued counts only as far as this study goes."""
+    return {
+        run.config.seed: history for run in _runs(study, row) if (history := run.history()[: study.epochs])
+    }
+
+
+def _analyses(study: Study) -> Generator[str, None, dict[str, Any]]:
+    """Returns each row's saved result, and says which rows have none."""
+    found = {}
+    for row in EXPERIMENTS[study.name].rows:
+        if path := next(
+            (study.analysis(run) for run in _runs(study, row) if study.analysis(run).exists()), None
+        ):
+            found[row] = read_versioned(path)
+        else:
+            yield f"{row}: {'diverged' if any(map(diverged, _histories(study, row).values())) else _NOT_RUN}"
+    return found
+
+
+def _panels(histories: Mapping[str, Sequence[History]]) -> dict[str, dict[str, Any]]:
+    """The loss curves of each row's seeds, as far as all of them go."""
+    return {
+        _words(column): {
+            name: [[epoch[column] for epoch in history[: min(map(len, seeds))]] for history in seeds]
+            for name, seeds in histories.items()
+        }
+        for column in _LOSSES
+    }
+
+
+def _words(column: str) -> str:
+    return column.replace("_", " ")

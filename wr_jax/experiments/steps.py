@@ -1,0 +1,99 @@
+"""The compiled parts of training: an epoch of updates, and an evaluation.
+
+Images reach the device in chunks of one shape, so each part compiles once and memory does not grow with the
+data set. The last chunk is padded with examples that do not count.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from wr_jax._random import fused_key, key_words
+from wr_jax.experiments.config import Config
+from wr_jax.experiments.data import Split
+from wr_jax.experiments.model import Network, make_optimizer, training_loss
+
+_CHUNK = 32  # Batches.
+
+
+class Chunk(NamedTuple):
+    """`_CHUNK` batches, of which the first `batches` hold examples that are `counted`."""
+
+    images: Any
+    labels: Any
+    counted: Any
+    batches: Any
+
+
+def chunks(split: Split, batch_size: int) -> Iterator[Chunk]:
+    """Every example of `split` once, in order."""
+    size = _CHUNK * batch_size
+    for start in range(0, len(split), size):
+        places = np.arange(start, start + size).reshape(_CHUNK, batch_size)
+        part = split[np.minimum(places, len(split) - 1)]
+        batches = min(_CHUNK, math.ceil((len(split) - start) / batch_size))
+        yield Chunk(np.asarray(part.images[part.rows]), part.labels, places < len(split), batches)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def initial_params(network: Network, image_shape: tuple[int, ...], key: jax.Array) -> Any:
+    """The weights that every configuration with this key starts from."""
+    return network.init(fused_key(key_words(key)), jnp.zeros((1, *image_shape), jnp.uint8))["params"]
+
+
+def train_epoch(network: Network, config: Config, params: Any, opt_state: Any, split: Split, key: Any) -> Any:
+    """One update for each batch of `split`. Consumes `params` and `opt_state`, and returns the new ones."""
+    # Runs that differ only in their resets, seed or stopping share a compilation.
+    shared = Config(
+        **{name: getattr(config, name) for name in ("optimizer", "learning_rate", "weight_decay", "l1l2")}
+    )
+    state = params, opt_state
+    for number, chunk in enumerate(chunks(split, min(config.batch_size, len(split)))):
+        # Waiting keeps the host one chunk ahead of the device, and no more.
+        state = _train_chunk(network, shared, jax.block_until_ready(state), chunk, key, number)
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _train_chunk(
+    network: Network, config: Config, state: Any, chunk: Chunk, key: jax.Array, number: int
+) -> Any:
+    optimizer = make_optimizer(config)
+
+    def step(at: jax.Array, state: Any) -> Any:
+        params, opt_state = state
+        noise = fused_key(key_words(jax.random.fold_in(key, number * _CHUNK + at)))
+        batch = chunk.images[at], chunk.labels[at], chunk.counted[at]
+        grads = jax.grad(training_loss, argnums=2)(network, config.l1l2, params, noise, *batch)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    return jax.lax.fori_loop(0, chunk.batches, step, state)
+
+
+def evaluate(network: Network, params: Any, split: Split) -> tuple[float, float]:
+    """The mean cross-entropy and the accuracy on all of `split`, with no noise and no penalty."""
+    plain, total, pending = Network(network.classes, network.width), np.zeros(2), np.zeros(2)
+    for chunk in chunks(split, 32):
+        sums = _evaluate_chunk(plain, params, chunk)
+        total, pending = total + np.asarray(pending), sums
+    loss, accuracy = (total + np.asarray(pending)) / len(split)
+    return float(loss), float(accuracy)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate_chunk(network: Network, params: Any, chunk: Chunk) -> jax.Array:
+    def add(at: jax.Array, sums: jax.Array) -> jax.Array:
+        logits: Any = network.apply({"params": params}, chunk.images[at])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, chunk.labels[at])
+        return sums + jnp.stack([losses, logits.argmax(1) == chunk.labels[at]]).sum(
+            1, where=chunk.counted[at]
+        )
+
+    return jax.lax.fori_loop(0, chunk.batches, add, jnp.zeros(2, jnp.float32))

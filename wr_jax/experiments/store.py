@@ -1,0 +1,186 @@
+"""A run's folder. docs/command.md describes the format."""
+
+import contextlib
+import csv
+import dataclasses
+import functools
+import importlib.metadata
+import io
+import json
+import math
+import platform
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+
+from wr_jax._selection import paths_of
+from wr_jax.experiments.config import Config, DataConfig, UserError, from_json
+from wr_jax.experiments.files import atomic, remove_partials, write_json, write_text
+
+FORMAT = 1
+History = list[dict[str, float]]
+
+
+class RunBusy(UserError):
+    """Another process is writing the run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFacts:
+    """What a run keeps of its data."""
+
+    fingerprint: str
+    image_size: tuple[int, int]
+    train: int
+    test: int
+    classes: tuple[str, ...]
+
+
+class Run:
+    """Reads and writes one run's folder."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+
+    def exists(self) -> bool:
+        """Whether a run has begun here."""
+        return (self.folder / "config.json").exists()
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
+        if not self.exists():
+            raise UserError(f"{self.folder} is not a run's folder: it has no config.json.")
+        return read_versioned(self.folder / "config.json")
+
+    @property
+    def config(self) -> Config:
+        """How the run trains."""
+        return from_json(Config, self.record["config"])
+
+    @property
+    def data(self) -> DataConfig:
+        """How its data was asked for."""
+        return from_json(DataConfig, self.record["data"])
+
+    @property
+    def facts(self) -> DataFacts:
+        """What that data was."""
+        return from_json(DataFacts, self.record["facts"])
+
+    @contextlib.contextmanager
+    def writing(self, config: Config, data: DataConfig, facts: DataFacts) -> Iterator[None]:
+        """Locks the folder, and begins the run or checks that it is this one."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise RunBusy(
+                f"Another process is writing {self.folder}. Wait for it, or choose another --out."
+            ) from None
+        with lock:
+            if self.exists():
+                self._check_same(config, data, facts)
+            elif (self.folder / "history.csv").exists() or (self.folder / "checkpoint.npz").exists():
+                raise UserError(f"{self.folder} holds results but no config.json. Choose another --out.")
+            else:
+                parts = {"config": config, "data": data, "facts": facts}
+                record = {name: dataclasses.asdict(part) for name, part in parts.items()}
+                write_json(self.folder / "config.json", {"format": FORMAT, **record, "versions": _versions()})
+            remove_partials(self.folder)
+            yield
+
+    def _check_same(self, config: Config, data: DataConfig, facts: DataFacts) -> None:
+        old, new = vars(self.config), vars(config)
+        changes = [f"{name} was {old[name]} and is now {new[name]}" for name in new if old[name] != new[name]]
+        if self.facts.fingerprint != facts.fingerprint:
+            changes.append("the images, their size, labels or split differ")
+        elif config.patience and self.data.split_seed != data.split_seed:
+            changes.append("the validation split differs")
+        if changes:
+            raise UserError(f"{self.folder} holds another run: {'; '.join(changes)}. Choose another --out.")
+
+    def history(self) -> History:
+        """One row for each completed epoch."""
+        path = self.folder / "history.csv"
+        try:
+            return _parse(path.read_text(encoding="utf-8-sig")) if path.exists() else []
+        except (ValueError, TypeError, KeyError):
+            raise UserError(
+                f"{path} was changed after it was written. Delete it and repeat the command that made the run, "
+                "which restores it from the checkpoint."
+            ) from None
+
+    def save(self, state: Any, history: History) -> None:
+        """The checkpoint holds the history too, so a kill between the two writes loses nothing."""
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(history)
+        arrays: Any = dict(zip(paths_of(state), jax.tree.leaves(state), strict=True))
+        with atomic(self.folder / "checkpoint.npz") as file:
+            np.savez(file, history=np.array(text.getvalue()), **arrays)
+        write_text(self.folder / "history.csv", text.getvalue())
+
+    def has_checkpoint(self) -> bool:
+        """Whether there are weights to resume from or to load."""
+        return (self.folder / "checkpoint.npz").exists()
+
+    def restore(self, like: Any) -> tuple[Any, History]:
+        """The checkpoint's arrays at the paths of `like`, and its history."""
+        path = self.folder / "checkpoint.npz"
+        try:
+            with np.load(path) as saved:
+                leaves = [saved[name] for name in paths_of(like)]
+                return jax.tree.structure(like).unflatten(leaves), _parse(saved["history"].item())
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"{path} is missing or damaged ({error}). Restore it, or choose another --out."
+            ) from None
+
+    def snapshot(self, epoch: int) -> Path:
+        """Where the weights after `epoch` are kept, as one flat array, when an analysis asks for them."""
+        return self.folder / "snapshots" / f"{epoch}.npy"
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON record of ours, in a format that this release knows."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} was not written by wr-jax, or is damaged.") from None
+    if version != FORMAT:
+        raise UserError(
+            f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax."
+        )
+    return record
+
+
+def diverged(history: History) -> bool:
+    """Whether the run ended on a loss that is not finite."""
+    return bool(history) and not math.isfinite(history[-1]["train_loss"])
+
+
+def best(history: History, column: str) -> dict[str, float] | None:
+    """The first epoch with the lowest finite value in `column`."""
+    return min(
+        (row for row in history if math.isfinite(row[column])), key=lambda row: row[column], default=None
+    )
+
+
+def _parse(text: str) -> History:
+    rows = csv.DictReader(io.StringIO(text))
+    return [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]
+
+
+def _versions() -> dict[str, str]:
+    packages = {
+        name: importlib.metadata.version(name) for name in ("wr-jax", "jax", "flax", "optax", "numpy")
+    }
+    return {"python": platform.python_version(), **packages, "device": jax.devices()[0].device_kind}

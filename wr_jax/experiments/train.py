@@ -1,0 +1,114 @@
+"""The paper's training loop: reset, train, evaluate; resumable after any epoch."""
+
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import wr_jax as wr
+from wr_jax.experiments.config import Config
+from wr_jax.experiments.data import Dataset
+from wr_jax.experiments.files import atomic
+from wr_jax.experiments.model import INITIALIZERS, Network, make_network, make_optimizer
+from wr_jax.experiments.steps import evaluate, initial_params, train_epoch
+from wr_jax.experiments.store import DataFacts, History, Run, best, diverged
+
+
+def train(
+    config: Config,
+    data: Dataset,
+    folder: Path,
+    epochs: int,
+    *,
+    snapshots: Collection[int] = (),
+    on_epoch: Callable[[dict[str, float]], None] = lambda row: None,
+) -> History:
+    """Trains until `folder` holds `epochs` epochs, or the run diverges or stops early.
+
+    Args:
+        snapshots: The epochs whose weights to keep, at `Run.snapshot`.
+        on_epoch: Receives each new row of the history.
+    """
+    run = Run(folder)
+    with run.writing(config, data.config, facts_of(data)):
+        history = run.history()
+        if is_finished(config, history, epochs):
+            return history
+        data = data.with_validation(config.validation_share) if config.patience else data
+        network = make_network(config, len(data.classes))
+        init_key, noise_key, reset_key = jax.random.split(jax.random.key(config.seed), 3)
+
+        params = initial_params(
+            Network(network.classes, network.width), data.train.images.shape[1:], init_key
+        )
+        state = {"params": params, "optimizer": jax.jit(make_optimizer(config).init)(params)}
+        if config.patience:
+            state["best"] = jax.tree.map(jnp.copy, params)
+        if history or run.has_checkpoint():
+            state, history = run.restore(state)
+            run.save(state, history)
+
+        while not is_finished(config, history, epochs):
+            start, done = time.perf_counter(), len(history)
+            timing = {
+                "step": done,
+                "steps_per_epoch": 1,
+                "every": config.every,
+                "stop_epoch": config.stop_epoch,
+            }
+            params = wr.reset_if_due(state["params"], reset_key, config.rates, INITIALIZERS, **timing)
+            shuffled = data.train[np.random.RandomState([config.seed, done]).permutation(len(data.train))]
+            noise = jax.random.fold_in(noise_key, done)
+            params, state["optimizer"] = train_epoch(
+                network, config, params, state["optimizer"], shuffled, noise
+            )
+            state["params"] = params
+
+            row = {"epoch": done + 1, **_measure(network, params, data, validate=bool(config.patience))}
+            history.append(row | {"seconds": round(time.perf_counter() - start, 3)})
+            if config.patience and best(history, "validation_loss") is history[-1]:
+                state["best"] = jax.tree.map(jnp.copy, params)
+            if done + 1 in snapshots:
+                with atomic(run.snapshot(done + 1)) as file:
+                    np.save(file, ravel_pytree(params)[0])
+            run.save(state, history)
+            on_epoch(history[-1])
+        return history
+
+
+def load_model(folder: str | Path) -> tuple[Network, Any]:
+    """A run's network and its variables: the best by validation loss if it stopped early, else the last.
+
+    `network.apply(variables, images)` gives logits for uint8 images, in the order of `Run(folder).facts.classes`.
+    """
+    run = Run(folder)
+    network = make_network(run.config, len(run.facts.classes))
+    like = initial_params.eval_shape(network, (*run.facts.image_size, 3), jax.random.key(0))
+    which = "best" if run.config.patience else "params"
+    return network, {"params": jax.device_put(run.restore({which: like})[0][which])}
+
+
+def is_finished(config: Config, history: History, epochs: int) -> bool:
+    """Whether no epoch is left to train."""
+    if len(history) >= epochs or diverged(history):
+        return True
+    lowest = best(history, "validation_loss") if config.patience else None
+    return lowest is not None and len(history) - lowest["epoch"] >= (config.patience or 0)
+
+
+def facts_of(data: Dataset) -> DataFacts:
+    """What a run records of `data`."""
+    height, width = data.train.images.shape[1:3]
+    return DataFacts(data.fingerprint, (height, width), len(data.train), len(data.test), data.classes)
+
+
+def _measure(network: Network, params: Any, data: Dataset, *, validate: bool) -> dict[str, float]:
+    splits = {"train": data.train, "test": data.test} | ({"validation": data.validation} if validate else {})
+    scores = {name: evaluate(network, params, split) for name, split in splits.items()}
+    losses = {f"{name}_loss": loss for name, (loss, _) in scores.items()}
+    return losses | {f"{name}_accuracy": accuracy for name, (_, accuracy) in scores.items()}
