@@ -101,18 +101,16 @@ def measure(optimizer: Any, plan: Plan, shapes: tuple[Any, ...]) -> tuple[jax.Ar
     def read(flat: list[Any]) -> jax.Array:
         return jnp.array([flat[slot.position].ravel()[0] for slot in slots], jnp.float32)
 
-    def after_step(grads: Any, moment: float) -> jax.Array:
+    def after_step(moment: float) -> jax.Array:
         state = list(flat)
         for slot in slots:
             if slot.count is not None:
                 state[slot.position] = jnp.full_like(flat[slot.position], moment)
-        return read(jax.tree.leaves(advance(optimizer, grads, treedef.unflatten(state), params)))
+        return read(jax.tree.leaves(advance(optimizer, ones, treedef.unflatten(state), params)))
 
     if all(slot.count is None for slot in slots):
         return read(flat), jnp.zeros(len(slots), jnp.float32)
-    decay = after_step(params, 1) - after_step(params, 0)
-    # Yogi's second moment does not decay, but it fills at the same pace.
-    return read(flat), jnp.where(decay < 1, decay, 1 - after_step(ones, 0))
+    return read(flat), after_step(1) - after_step(0)
 
 
 def advance(optimizer: Any, grads: Any, state: Any, params: Any) -> Any:

@@ -133,5 +133,6 @@ def _reset_if_due(
 def _masks(plan: Plan, values: Values, weights: Sequence[Any], key: jax.Array) -> list[Any]:
     drawn = draw_masks(plan, values, plan.pick(weights), key)
     masks = dict(zip((leaf.position for leaf in plan.leaves), drawn, strict=True))
-    # Mentioning the weights gives each mask their sharding. XLA then folds the mention away.
-    return [None if w is None else masks.get(at, False) | ((w != w) & False) for at, w in enumerate(weights)]
+    # A mask that did not seem to depend on its weights would come back replicated, not sharded like them.
+    never = jax.lax.optimization_barrier(False)
+    return [None if w is None else masks.get(at, False) | (jnp.isnan(w) & never) for at, w in enumerate(weights)]

@@ -156,8 +156,10 @@ def _judge(watch: Watch, landed: jax.Array, step: jax.Array) -> tuple[jax.Array,
     # A projection of the weights also misses the target. But where it lands depends on the target alone,
     # while a later link of the chain makes the distance travelled depend on the jump. See which fits better.
     as_projection, as_link = _roughness(target, landed), _roughness(target - old, landed - old)
-    distinct = jnp.sum((watch.index != watch.index[:, :1]) & (old != target))
-    stayed = (as_link <= as_projection) & (travel < jump / 16) & (distinct >= 3)
+    # Where the old weights are all alike, both fit. A link then nudges every one; a projection leaves some.
+    enough = jnp.sum(watch.index != watch.index[:, :1]) >= 3
+    nudged = jnp.all((landed != old) | (old == target)) & (travel < jump / 16)
+    stayed = (as_link <= as_projection) & nudged & enough
     distorted = (miss > jump / 50**2) & ((4 * as_link < as_projection) | stayed)
 
     returned = (jnp.sum((landed + step - old) ** 2) < travel / 100) & (jnp.sum(step**2) > 16 * watch.pace)

@@ -58,7 +58,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
                 raise too_large
             ImageOps.exif_transpose(image, in_place=True)
             yield image
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} cannot be read as an image ({error}). Convert or remove it.") from None

@@ -1,0 +1,133 @@
+import csv
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from wr_jax.experiments import __main__, cli, paper, protocol, weights
+from wr_jax.experiments.store import Run
+
+
+def command(*words):
+    cli.main([str(word) for word in words])
+
+
+def table(folder, name):
+    with (folder / "report" / f"{name}.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {next(iter(row.values())): row for row in csv.DictReader(file)}
+
+
+def test_demo_shows_resets_helping(tmp_path, capsys):
+    command("demo", "--out", tmp_path)
+
+    output = capsys.readouterr().out
+    without, with_resets = map(float, re.findall(r"Best by test loss.*Final: test loss \S+ accuracy (\S+)", output))
+    assert "30% of the training labels" in output and with_resets > without + 0.05
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --data nowhere", "--data nowhere is not a folder"),
+        ("train --data digits --reset dense", "LAYER=RATE"),
+        ("train --data digits --reset Dense=1", "one of conv2d"),
+        ("train --data digits --reset dense=nan", "from 0 to 1"),
+        ("train --data digits --reset dense=1 dense=0.5", "one rate for dense"),
+        ("train --data digits --dropout 1", "--dropout is 1.0"),
+        ("train --data digits --epochs 0", "--epochs is 0"),
+        ("train --data digits --image-size 0 8", "--image-size"),
+        ("train --data digits --test-share 0.5 --train-per-class 3", "Give one of them"),
+        ("reproduce table3 --data digits --rows dropout", "among base, weights_reset"),
+        ("reproduce table3 --data digits --shard 0/2", "K from 1 to N"),
+        ("reproduce table3 --data digits --paper cifar100", "for a folder"),
+    ],
+)
+def test_bad_options_stop_before_anything_is_written(words, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        command(*words.split(), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(SystemExit, match=r"pip install \"\.\[tfds\]\""):
+        command("train", "--data", "cifar100", "--out", tmp_path)
+    monkeypatch.setitem(sys.modules, "tyro", None)
+    with pytest.raises(SystemExit, match=r"missing: tyro.*pip install \"\.\[experiments\]\""):
+        __main__.main()
+
+
+def test_importing_the_library_loads_no_extra():
+    code = "import sys, wr_jax; sys.exit(any(name in sys.modules for name in ('flax', 'equinox', 'matplotlib')))"
+
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_shards_merge_by_copying_and_the_table_has_mean_and_spread(tmp_path):
+    options = ["table3", "--data", "digits", "--epochs", 2, "--seeds", 0, 1, "--rows", "base", "weights_reset"]
+    for part in (1, 2, 3):
+        command("reproduce", *options, "--shard", f"{part}/3", "--out", tmp_path / str(part))
+        shutil.copytree(tmp_path / str(part), tmp_path / "all", dirs_exist_ok=True)
+
+    command("report", tmp_path / "all")
+
+    assert len(list(tmp_path.glob("[123]/runs/*/*"))) == 4
+    lowest = [min(row["test_loss"] for row in Run(tmp_path / f"all/runs/base/seed{n}").history()) for n in (0, 1)]
+    rows = table(tmp_path / "all", "table3")
+    assert float(rows["base"]["test loss"]) == pytest.approx(np.mean(lowest))
+    assert float(rows["base"]["test loss sd"]) == pytest.approx(np.std(lowest, ddof=1))
+    assert rows["weights_reset"]["seeds"] == "2" and rows["dropout_0.3"]["test loss"] == "not run"
+    assert "2 epochs, not 80" in (tmp_path / "all/report/index.html").read_text()
+
+
+def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "LANDSCAPE_IMAGES", 32)
+    options = ["--data", "digits", "--out", tmp_path, "--epochs", 3]
+    command("reproduce", "table2", *options, "--rows", "11")
+    history = (tmp_path / "runs/base/seed0/history.csv").read_text()
+
+    command("reproduce", "all", *options, "--rows", "base", "base_512", "6", "weights_reset_512")
+
+    assert len(list(tmp_path.glob("runs/*/*"))) == 2 and not list(tmp_path.rglob("snapshots"))
+    assert (tmp_path / "runs/base/seed0/history.csv").read_text() == history
+    assert {path.stem for path in tmp_path.glob("report/*.png")} == {f"figure{n}" for n in (1, 2, 3, 4, 6, 7)}
+    assert table(tmp_path, "table2")["11"]["test loss"] == table(tmp_path, "table3")["base"]["test loss"]
+    with pytest.raises(SystemExit, match="other data or settings"):
+        command("reproduce", "table2", *options, "--learning-rate", 0.1)
+
+
+def test_the_whole_paper_is_35_runs(tmp_path):
+    base = paper.Config()
+    studies = [protocol.Study(tmp_path, name, e.epochs, base, None, None) for name, e in protocol.EXPERIMENTS.items()]
+
+    jobs = paper._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows], [0])
+
+    # 12 rows of Table 2, 13 more of Table 3, and both kinds of run at 5 more widths.
+    assert len(jobs) == len({job.run.folder for job in jobs}) == 35
+    assert all(protocol.published("cifar100", row)[1] for row in protocol.EXPERIMENTS["table3"].rows)
+
+
+def test_a_sweep_goes_on_after_a_run_diverges(tmp_path):
+    command("reproduce", "all", "--data", "digits", "--out", tmp_path, "--rows", "base", "6", "--learning-rate", 1e20)
+
+    rows = table(tmp_path, "table3")
+    assert rows["base"]["test loss"] == rows["weights_reset"]["test loss"] == "diverged"
+
+
+def test_report_has_the_papers_figures_and_keeps_names_as_text(make_folder, tmp_path):
+    names = ["=1+1", "<img src=x onerror=alert(1)>", "a|b [link](x)"]
+    folder, out = make_folder("<b>data", dict.fromkeys(names, 3)), tmp_path / "<i>out"
+    options = ["--paper", "cifar100", "--image-size", 8, 8, "--epochs", 1, "--rows", "base"]
+
+    command("reproduce", "table3", "--data", folder, "--out", out, *options)
+
+    page, markdown = ((out / "report" / name).read_text() for name in ("index.html", "report.md"))
+    assert not re.search("<[bi]>|<img src=x", page) and "&lt;img src=x" in page
+    assert r"a\|b \[link\](x)" in markdown and r"\<img" in markdown
+    assert ",'=1+1" in (out / "report/classes.csv").read_text()
+    assert table(out, "table3")["base"]["paper's test loss"] == "2.7846"
+    assert "image size (8, 8), not (32, 32)" in page

@@ -1,0 +1,75 @@
+"""Against Keras, and through TensorFlow Datasets."""
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from wr_jax.experiments import steps
+from wr_jax.experiments.config import LAYERS, Config, DataConfig
+from wr_jax.experiments.data import Split, load
+from wr_jax.experiments.model import make_network, make_optimizer, training_loss
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.mark.parametrize("l1l2", [0.0, 0.001])
+def test_loss_and_20_adam_steps_match_keras(l1l2):
+    from benchmarks.keras_peer import keras_network
+
+    random, config, key = np.random.default_rng(0), Config(l1l2=l1l2), jax.random.key(0)
+    count = 19 * 32 + 5  # The last batch is short.
+    data = Split(random.integers(0, 256, (count, 21, 18, 3), "u1"), np.arange(count), random.integers(0, 10, count))
+    network, theirs = make_network(config, 10), keras_network((21, 18), 10, l1l2)
+    params = steps.initial_params(network, (21, 18, 3), key)
+    for name in LAYERS:
+        theirs.get_layer(name).set_weights([params[name]["kernel"], params[name]["bias"]])
+    first, state, loss = jax.device_get(params), make_optimizer(config).init(params), jax.jit(training_loss, static_argnums=(0, 1))
+    params = jax.tree.map(jax.numpy.copy, params)
+
+    for start in range(0, count, 32):
+        batch = data[start : start + 32]
+        images = batch.images[batch.rows]
+        ours = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
+        theirs.reset_metrics()
+        assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
+        params, state = steps.train_epoch(network, config, params, state, batch, key)
+    at_once = steps.train_epoch(network, config, jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first), data, key)[0]
+
+    for name in LAYERS:
+        for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
+            np.testing.assert_allclose(at_once[name][leaf], expected, atol=1e-4)
+            assert np.abs(expected - first[name][leaf]).max() > 5e-4
+
+
+def test_adam_has_its_epsilon_where_keras_has():
+    import keras
+
+    variable, theirs, ours = keras.Variable([0.0]), keras.optimizers.Adam(1.0), make_optimizer(Config(learning_rate=1.0))
+    tiny = np.float32([1e-6])
+
+    theirs.apply([keras.ops.convert_to_tensor(tiny)], [variable])
+
+    np.testing.assert_allclose(ours.update(tiny, ours.init(tiny))[0], variable.numpy(), rtol=1e-4)
+
+
+def test_a_real_tfds_data_set_prepared_from_local_files(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", lambda self, url: tmp_path)
+    classes = tfds.builder("imagenette/320px-v2").info.features["label"].names
+    for split, count in (("train", 2), ("val", 1)):
+        for label, name in enumerate(classes):
+            (folder := tmp_path / "imagenette2-320" / split / name).mkdir(parents=True)
+            for number in range(count):
+                Image.new("L", (40, 30), 20 * label).save(folder / f"{number}.JPEG", quality=100)
+
+    data = load(DataConfig("imagenette"))
+
+    assert (len(data.train), len(data.test), data.classes) == (20, 10, tuple(classes))
+    assert data.train.images.shape[1:] == (300, 200, 3)
+    for split in (data.train, data.test):
+        np.testing.assert_allclose(split.images[split.rows].mean((1, 2, 3)), 20 * split.labels, atol=1)

@@ -1,0 +1,192 @@
+import dataclasses
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from wr_jax.experiments import cli, steps
+from wr_jax.experiments import train as training
+from wr_jax.experiments.config import Config, DataConfig, UserError
+from wr_jax.experiments.data import load
+from wr_jax.experiments.model import Network, _convolve_patches
+from wr_jax.experiments.store import Run, RunBusy, diverged
+from wr_jax.experiments.train import facts_of, load_model, train
+
+CONFIG = Config(reset=("dense=1", "dense_1=0.5"), learning_rate=1e-3)
+OPTIONS = ["--data", "digits", "--reset", "dense=1", "dense_1=0.5", "--learning-rate", "1e-3"]
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return load(DataConfig("digits"))
+
+
+def losses(history):
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in history]
+
+
+def test_network_is_table_1():
+    params = steps.initial_params.eval_shape(Network(102), (300, 200, 3), jax.random.key(0))
+
+    assert {name: layer["kernel"].shape for name, layer in params.items()} == {
+        "conv2d": (5, 5, 3, 32),
+        "conv2d_1": (3, 3, 32, 64),
+        "conv2d_2": (3, 3, 64, 128),
+        "conv2d_3": (3, 3, 128, 256),
+        "dense": (63232, 512),
+        "dense_1": (512, 102),
+    }
+
+
+@pytest.mark.parametrize(("size", "shape"), [(5, (2, 8, 7, 3)), (3, (2, 5, 6, 4)), (3, (1, 1, 1, 4))])
+def test_patches_are_a_convolution(size, shape):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=shape).astype("f4"), random.normal(size=(size, size, shape[-1], 2)).astype("f4")
+
+    expected = jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    np.testing.assert_allclose(jax.jit(_convolve_patches)(x, kernel), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("option", "variance"),
+    [("dropout", lambda h: h**2 / 3), ("gaussian_dropout", lambda h: h**2 / 3), ("gaussian_noise", lambda h: 1 / 16)],
+)
+def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, variance, digits):
+    network = Network(10, 10, **{option: 0.25})
+    params = steps.initial_params(Network(10, 10), (8, 8, 3), jax.random.key(0))
+    params["dense_1"]["kernel"] = np.eye(10, dtype="f4")
+    images = digits.train.images[:1].repeat(4000, 0)
+
+    hidden, noisy = jax.jit(lambda: network.apply({"params": params}, images, train=True, method="outputs", rngs=jax.random.key(1)))()
+
+    assert np.any(hidden[0] > 0)
+    np.testing.assert_allclose(noisy.mean(0), hidden[0], atol=0.02, rtol=0.05)
+    np.testing.assert_allclose(noisy.var(0), variance(hidden[0]), rtol=0.12)
+
+
+def test_each_epoch_is_a_new_shuffle_that_covers_every_example_once(digits, tmp_path, monkeypatch):
+    orders = []
+
+    def spy(network, config, params, opt_state, split, key):
+        rows = dataclasses.replace(split, labels=split.rows)
+        orders.append(np.concatenate([c.labels[: c.batches][c.counted[: c.batches]] for c in steps.chunks(rows, 7)]))
+        return params, opt_state
+
+    monkeypatch.setattr(training, "train_epoch", spy)
+    train(CONFIG, digits, tmp_path, 2)
+
+    assert sorted(orders[0]) == sorted(orders[1]) == sorted(digits.train.rows)
+    assert not np.array_equal(*orders)
+
+
+def test_history_is_the_loss_of_the_final_weights_on_whole_splits(digits, tmp_path):
+    history = train(CONFIG, digits, tmp_path, 4)
+
+    network, variables = load_model(tmp_path)
+    for name, split in (("train", digits.train), ("test", digits.test)):
+        logits = jax.jit(network.apply)(variables, split.images[split.rows])
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, split.labels).mean()
+        assert history[-1][f"{name}_loss"] == pytest.approx(float(loss), rel=1e-4)
+        assert history[-1][f"{name}_accuracy"] == pytest.approx(np.mean(np.argmax(logits, 1) == split.labels))
+    assert history[-1]["test_accuracy"] > 0.85 and Run(tmp_path).history() == history
+
+
+def test_resets_follow_every_and_stop_epoch(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "train_epoch", lambda network, config, params, state, *_: (params, state))
+
+    history = train(dataclasses.replace(CONFIG, every=2, stop_epoch=6), digits, tmp_path, 8)
+
+    assert np.flatnonzero(np.diff([row["test_loss"] for row in history])).tolist() == [1, 3]
+
+
+def test_early_stopping_keeps_the_best_weights(tmp_path):
+    noisy, config = load(DataConfig("digits", label_noise=0.5)), Config(learning_rate=1e-3, patience=2)
+
+    history = train(config, noisy, tmp_path, 80)
+
+    validation = [row["validation_loss"] for row in history]
+    assert np.argmin(validation) == len(history) - 3 < 70
+    network, variables = load_model(tmp_path)
+    assert steps.evaluate(network, variables["params"], noisy.with_validation(0.1).validation)[0] == min(validation)
+    assert train(config, noisy, tmp_path, 99) == history
+
+
+def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(digits, tmp_path):
+    killed = Run(tmp_path / "killed")
+    command = [sys.executable, "-m", "wr_jax.experiments", "train", *OPTIONS, "--dropout", "0.2", "--out", killed.folder]
+    with subprocess.Popen([*command, "--epochs", "9999"], stdout=subprocess.DEVNULL) as process:
+        try:
+            while len(killed.history()) < 3 and process.poll() is None:
+                time.sleep(0.01)
+            with pytest.raises(RunBusy, match="Another process"):
+                train(CONFIG, digits, killed.folder, 3)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+    config, epochs = dataclasses.replace(CONFIG, dropout=0.2), len(killed.history()) + 3
+    resumed, whole = (train(config, digits, folder, epochs) for folder in (killed.folder, tmp_path / "whole"))
+
+    assert losses(resumed) == losses(whole)
+    assert not list(killed.folder.glob(".*partial"))
+
+
+def test_history_is_restored_from_the_checkpoint(digits, tmp_path):
+    history = train(CONFIG, digits, tmp_path, 2)
+    (tmp_path / "history.csv").write_text("epoch;train_loss\n1;0,5\n")
+
+    with pytest.raises(UserError, match=r"history\.csv was changed"):
+        train(CONFIG, digits, tmp_path, 2)
+    (tmp_path / "history.csv").unlink()
+    assert train(CONFIG, digits, tmp_path, 2) == history == Run(tmp_path).history()
+
+
+def test_nothing_overwrites_a_run(digits, tmp_path):
+    history = train(CONFIG, digits, tmp_path, 1)
+
+    with pytest.raises(UserError, match="seed was 0 and is now 1"):
+        train(dataclasses.replace(CONFIG, seed=1), digits, tmp_path, 2)
+    with pytest.raises(UserError, match="labels or split differ"):
+        train(CONFIG, load(DataConfig("digits", split_seed=1)), tmp_path, 2)
+    (tmp_path / "checkpoint.npz").write_bytes((tmp_path / "checkpoint.npz").read_bytes()[:999])
+    with pytest.raises(UserError, match=r"checkpoint\.npz is missing or damaged"):
+        train(CONFIG, digits, tmp_path, 2)
+    assert Run(tmp_path).history() == history
+
+
+def test_a_diverged_run_ends(digits, tmp_path):
+    history = train(Config(optimizer="sgd", learning_rate=1e6, weight_decay=0.1), digits, tmp_path, 5)
+
+    assert diverged(history) and len(history) == 1
+
+
+def test_format_1_opens_and_resumes(digits, tmp_path):
+    """To keep the fixture small, its checkpoint is compressed, with zeros for the taps that see only padding."""
+    run = Run(shutil.copytree(FIXTURE, tmp_path / "run"))
+    stored = run.history()
+
+    network, variables = load_model(run.folder)
+    resumed = train(run.config, digits, run.folder, 3)
+
+    assert run.facts == facts_of(digits) and len(stored) == 2
+    assert steps.evaluate(network, variables["params"], digits.test)[0] == pytest.approx(stored[-1]["test_loss"], rel=1e-5)
+    assert resumed[:2] == stored and len(resumed) == 3
+    cli.main(["report", str(run.folder)])
+    assert (run.folder / "report" / "curves.png").exists()
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"format": 2}))
+
+    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+        load_model(tmp_path)

@@ -1,0 +1,75 @@
+"""A small network, and loops to train it with."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import wr_jax as wr
+
+KEY = jax.random.key(0)
+HE = wr.he_normal()
+ZEROS = jax.nn.initializers.zeros
+RATES = {"head": 0.5}
+
+_random = np.random.default_rng(0)
+X, Y = _random.normal(size=(32, 12)).astype("f4"), _random.normal(size=(32, 8)).astype("f4")
+
+
+def network(dtype=jnp.float32):
+    random = np.random.default_rng(1)
+    shapes = {"body": (12, 16), "head": (16, 8)}
+    return {
+        name: {"kernel": jnp.asarray(0.3 * random.normal(size=shape), dtype), "bias": jnp.zeros(shape[1], dtype)}
+        for name, shape in shapes.items()
+    }
+
+
+def loss(params):
+    hidden = jnp.tanh(X @ params["body"]["kernel"] + params["body"]["bias"])
+    return jnp.mean((hidden @ params["head"]["kernel"] + params["head"]["bias"] - Y) ** 2)
+
+
+def link(rates=RATES, initializers=HE, **options):
+    return wr.weights_reset(rates, initializers, **{"rng": KEY, "steps_per_epoch": 3, **options})
+
+
+def make_step(tx, after=lambda params: params, **jit_options):
+    def step(params, state, **extra):
+        updates, state = tx.update(jax.grad(loss)(params), state, params, **extra)
+        return after(optax.apply_updates(params, updates)), state
+
+    return jax.jit(step, **jit_options)
+
+
+def run(tx, steps, params=None, after=lambda params: params, extra=lambda step: {}):
+    """The parameters before the first update and after each, and the last state."""
+    history = [network() if params is None else params]
+    step, state = make_step(tx, after), tx.init(history[0])
+    for number in range(steps):
+        params, state = jax.block_until_ready(step(history[-1], state, **extra(number)))
+        history.append(params)
+    return history, state
+
+
+def resets_in(history):
+    """The updates, counted from 0, that set part of the head's kernel to zero."""
+    return [at for at, params in enumerate(history[1:]) if np.any(params["head"]["kernel"] == 0)]
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,277 @@
+"""All three forms, in every framework, against a plain loop of train, evaluate, reset."""
+
+import collections
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import equinox as eqx
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from support import HE, KEY, X, Y, link
+
+import wr_jax as wr
+
+STEPS, EPOCHS = 3, 3
+TIMING = {"steps_per_epoch": STEPS}
+
+
+def error(outputs):
+    return jnp.mean((outputs.astype(jnp.float32) - Y) ** 2)
+
+
+class Trainer(NamedTuple):
+    """A framework's own training loop. `step` first passes the parameters through `before(params, count)`."""
+
+    state: Any
+    step: Any
+    params_of: Any
+
+
+class Framework(NamedTuple):
+    init: Any
+    start: Any  # (params, tx, before) -> Trainer
+    rates: dict
+    selected: int  # The number of leaves that `rates` selects.
+
+
+def functional(init, loss, rates, selected):
+    def start(params, tx, before):
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(state, count):
+            params = before(state[0], count)
+            updates, opt_state = tx.update(jax.grad(loss)(params), state[1], params)
+            return optax.apply_updates(params, updates), opt_state
+
+        return Trainer((params, tx.init(params)), step, lambda state: state[0])
+
+    return Framework(init, start, rates, selected)
+
+
+def containers():
+    layer = collections.namedtuple("Layer", "w b")
+
+    def init(key):
+        keys = jax.random.split(key)
+        return {"layers": [layer(HE(keys[0], (12, 6)), jnp.zeros(6)), layer(HE(keys[1], (6, 8)), jnp.zeros(8))]}
+
+    def loss(params):
+        return error(functools.reduce(lambda x, each: jnp.tanh(x) @ each.w + each.b, params["layers"], X))
+
+    return functional(init, loss, {"layers": {1: 0.5}}, 2)
+
+
+def haiku():
+    model = hk.without_apply_rng(hk.transform(lambda: hk.LayerNorm(-1, True, True)(hk.nets.MLP([6, 8])(X))))
+    return functional(model.init, lambda params: error(model.apply(params)), {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, 4)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + jnp.tanh(nn.Dense(12)(x)), None
+
+
+class LinenModel(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(use_running_average=False, use_bias=False)(x)
+        x = x + nn.MultiHeadDotProductAttention(num_heads=2, name="attention")(x)
+        x, _ = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)(name="stack")(x, None)
+        return nn.Dense(8, kernel_init=nn.with_partitioning(HE, (None, "model")), name="head")(x)
+
+
+def linen():
+    class State(TrainState):
+        batch_stats: Any
+
+    model = LinenModel()
+    statistics = jax.jit(model.init)(KEY, X)["batch_stats"]
+
+    def start(params, tx, before):
+        @jax.jit
+        def step(state, _):
+            def loss(params):
+                variables = {"params": params, "batch_stats": state.batch_stats}
+                outputs, changed = state.apply_fn(variables, X, mutable="batch_stats")
+                return error(outputs), changed
+
+            state = state.replace(params=before(state.params, state.step))
+            grads, changed = jax.grad(loss, has_aux=True)(state.params)
+            return state.apply_gradients(grads=grads, **changed)
+
+        state = State.create(apply_fn=model.apply, params=params, tx=tx, batch_stats=statistics)
+        return Trainer(state.replace(step=jnp.int32(0)), step, lambda state: state.params)
+
+    rates = {"head/kernel": 1.0, "attention/value": 0.5, "attention/key": 0.5, "stack": [0, 0, 1], "BatchNorm_0": 0.5}
+    return Framework(lambda key: model.init(key, X)["params"], start, rates, 8)
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, rngs):
+        self.first, self.second = nnx.Linear(12, 12, rngs=rngs), nnx.Linear(12, 12, rngs=rngs)
+        self.second.kernel = self.first.kernel
+        self.head = nnx.Linear(12, 8, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(jnp.tanh(self.second(jnp.tanh(self.first(x)))))
+
+
+def flax_nnx():
+    def start(params, tx, before):
+        @nnx.jit
+        def update(model, optimizer, count):
+            nnx.update(model, before(nnx.state(model, nnx.Param), count))
+            optimizer.update(model, nnx.grad(lambda model: error(model(X)))(model))
+
+        def step(state, count):
+            update(*state, count)
+            assert state[0].first.kernel is state[0].second.kernel
+            return state
+
+        model = NnxModel(nnx.Rngs(0))
+        nnx.update(model, params)
+        return Trainer((model, nnx.Optimizer(model, tx, wrt=nnx.Param)), step, lambda state: nnx.state(state[0], nnx.Param))
+
+    return Framework(lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, {"first/kernel": 0.5, "head": 1.0}, 3)
+
+
+def equinox(dtype=jnp.float32):
+    def start(model, tx, before):
+        @eqx.filter_jit
+        def step(state, count):
+            model = before(state[0], count)
+            grads = eqx.filter_grad(lambda model: error(jax.vmap(model)(X.astype(dtype))))(model)
+            updates, opt_state = tx.update(grads, state[1], eqx.filter(model, eqx.is_array))
+            return eqx.apply_updates(model, updates), opt_state
+
+        return Trainer((model, tx.init(eqx.filter(model, eqx.is_array))), step, lambda state: state[0])
+
+    return Framework(lambda key: eqx.nn.MLP(12, 8, 6, 1, dtype=dtype, key=key), start, {"layers/1": 0.5}, 2)
+
+
+def arrays(tree):
+    return [np.array(leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+
+
+def train(framework, tx, before=lambda params, count: params):
+    """The arrays after each update."""
+    trainer = framework.start(eqx.filter_jit(framework.init)(KEY), tx, before)
+    state, history = trainer.state, []
+    for count in range(STEPS * EPOCHS):
+        state = trainer.step(state, jnp.int32(count))
+        history.append(arrays(trainer.params_of(state)))
+    return history
+
+
+def plain_loop(framework, optimizer, init, *, late):
+    """The paper's algorithm, with Equation 1 in NumPy. `late` resets after an epoch's first batch, not before."""
+    first = eqx.filter_jit(framework.init)(KEY)
+    leaves, treedef = jax.tree.flatten(first)
+
+    def with_arrays(values):
+        values = iter(values)
+        return treedef.unflatten(next(values) if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+
+    def reset(weights, epoch):
+        key = jax.random.fold_in(KEY, epoch)
+        masks = arrays(wr.reset_mask(first, key, framework.rates))
+        assert sum(mask.any() for mask in masks) == framework.selected
+        fresh = arrays(wr.reset(first, key, 1.0, init))
+        return [w * (1 - m) + xi * m for w, m, xi in zip(weights, masks, fresh, strict=True)]
+
+    weights, history = arrays(first), []
+    trainer = framework.start(with_arrays(map(jnp.array, weights)), optimizer, lambda params, count: params)
+    state = trainer.state
+    for count in range(STEPS * EPOCHS):
+        epoch, due = count // STEPS, count > 0 and count % STEPS == 0
+        if due and not late:
+            weights = reset(weights, epoch)
+        state = put(state, with_arrays(jnp.array(w, jnp.float32) for w in weights))
+        state = trainer.step(state, jnp.int32(count))
+        weights = arrays(trainer.params_of(state))
+        if due and late:
+            weights = reset(weights, epoch)
+        history.append(weights)
+    return history
+
+
+def put(state, params):
+    if isinstance(state, TrainState):
+        return state.replace(params=params)
+    if isinstance(state[0], nnx.Module):
+        nnx.update(state[0], params)
+        return state
+    return params, state[1]
+
+
+@pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
+def test_the_three_forms_agree_with_a_plain_loop(make):
+    framework, optimizer = make(), optax.sgd(0.05, momentum=0.9)
+    settings = framework.rates, wr.from_init(framework.init)
+    on_time, late = (plain_loop(framework, optimizer, settings[1], late=late) for late in (False, True))
+
+    trainer = framework.start(eqx.filter_jit(framework.init)(KEY), optimizer, lambda params, count: params)
+    state, by_hand = trainer.state, []
+    for epoch in range(EPOCHS):
+        if epoch:
+            state = put(state, wr.reset(trainer.params_of(state), jax.random.fold_in(KEY, epoch), *settings))
+        for count in range(STEPS):
+            state = trainer.step(state, jnp.int32(count))
+            by_hand.append(arrays(trainer.params_of(state)))
+    in_step = train(framework, optimizer, lambda params, step: wr.reset_if_due(params, KEY, *settings, step=step, **TIMING))
+    linked = train(framework, optax.chain(optimizer, link(*settings, **TIMING)))
+
+    chex.assert_trees_all_close(by_hand, on_time, atol=1e-5)
+    chex.assert_trees_all_close(in_step, on_time, atol=1e-5)
+    chex.assert_trees_all_close(linked, late, atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
+def test_with_restart_returns_to_stored_weights(make):
+    framework = make()
+    first = eqx.filter_jit(framework.init)(KEY)
+
+    history = train(framework, wr.with_restart(optax.adam(1e-2), link(framework.rates, wr.from_params(first), **TIMING)))
+
+    masks = arrays(wr.reset_mask(first, jax.random.fold_in(KEY, 2), framework.rates))
+    for weights, initial, mask in zip(history[2 * STEPS], arrays(first), masks, strict=True):
+        np.testing.assert_allclose(weights[mask], initial[mask], atol=1e-6)
+    assert all(np.isfinite(weights).all() for weights in history[-1])
+
+
+def test_a_bfloat16_equinox_model_stays_bfloat16():
+    framework = equinox(jnp.bfloat16)
+    init = wr.from_init(framework.init)
+
+    history = train(framework, optax.chain(optax.sgd(0.05), link(1.0, init, **TIMING)))
+
+    expected = arrays(wr.reset(framework.init(KEY), jax.random.fold_in(KEY, 1), 1.0, init))
+    assert all(weights.dtype == jnp.bfloat16 for weights in history[-1])
+    chex.assert_trees_all_close(history[STEPS], expected, atol=2**-8)
+
+
+def test_an_equinox_model_is_not_mistaken_for_a_function():
+    model = equinox().init(KEY)
+
+    with pytest.raises(TypeError, match="from_params"):
+        wr.reset(model, KEY, 1.0, model)
+    with pytest.raises(TypeError, match="`rates` must be a number"):
+        link(model)
+    with pytest.raises(ValueError, match=r"'layers/0/weight'.*\(out, in\)"):
+        wr.reset(model, KEY, 1.0, HE)
+
+
+def test_a_leaf_that_equinox_filters_from_the_gradient_is_frozen():
+    model = eqx.filter(equinox().init(KEY), eqx.is_array)
+    tx = link(1.0, wr.from_params(model))
+
+    with pytest.raises(ValueError, match=r"'layers/0/weight'.*frozen"):
+        tx.update(eqx.tree_at(lambda m: m.layers[0].weight, model, None), tx.init(model), model)

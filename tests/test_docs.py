@@ -1,0 +1,27 @@
+"""The examples, and every Python snippet in the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SNIPPET.search(page.read_text())]
+
+
+@pytest.mark.parametrize("name", ["linen_chain", "nnx_restart", "scan_over_seeds", "sharded_transformer"])
+def test_example_learns(name):
+    assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "mine").symlink_to(ROOT / "tests" / "fixtures" / "format1")
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+
+    for snippet in SNIPPET.findall(page.read_text()):
+        exec(compile(snippet, page.name, "exec"), scope)
