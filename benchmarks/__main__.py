@@ -25,7 +25,8 @@ groups = parser.parse_args().groups or list(GROUPS)
 if unknown := set(groups) - set(GROUPS):
     parser.error(f"no group is called {', '.join(unknown)}")
 
-print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}\n")
+device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+print(f"{device}, Python {platform.python_version()}, JAX {jax.__version__}\n")
 print("| Work | Peer | Ours | Peer's | Ratio | Target | Note |\n|---|---|---|---|---|---|---|")
 for group in groups:
     for row in getattr(importlib.import_module(f"benchmarks.{GROUPS[group]}"), group)():

@@ -20,9 +20,13 @@ def by_hand(params, key, rate, init=None):
     if init:
         fresh = jax.tree.leaves(init(keys[-1]))
     else:
-        fresh = [JAX_HE(keys[2 * n], w.shape, w.dtype) if w.ndim > 1 else jnp.zeros_like(w) for n, w in enumerate(leaves)]
+        fresh = [
+            JAX_HE(keys[2 * n], w.shape, w.dtype) if w.ndim > 1 else jnp.zeros_like(w) for n, w in enumerate(leaves)
+        ]
     if rate < 1:
-        fresh = [jnp.where(jax.random.bernoulli(keys[2 * n + 1], rate, w.shape), fresh[n], w) for n, w in enumerate(leaves)]
+        fresh = [
+            jnp.where(jax.random.bernoulli(keys[2 * n + 1], rate, w.shape), fresh[n], w) for n, w in enumerate(leaves)
+        ]
     return treedef.unflatten(fresh)
 
 
@@ -85,7 +89,13 @@ def trees():
 
     params = jax.tree.map(lambda w: jnp.ones(w.shape), jax.eval_shape(init, KEY))
     he, options = wr.he_normal(), {"rounds": 3, "compiling": True}
-    by_pattern = {"Dense_*": he, "wte": he, "wpe": he, "LayerNorm_*/scale": jax.nn.initializers.zeros, "LayerNorm_*": he}
+    by_pattern = {
+        "Dense_*": he,
+        "wte": he,
+        "wpe": he,
+        "LayerNorm_*/scale": jax.nn.initializers.zeros,
+        "LayerNorm_*": he,
+    }
     yield from contest("GPT-2 small, by pattern, rate 0.5", params, 0.5, by_pattern, 10, **options)
     yield from contest("GPT-2 small, `from_init`, rate 0.5", params, 0.5, wr.from_init(init), 4, init, **options)
 
@@ -97,6 +107,8 @@ def small():
 
     theirs, bare = jax.jit(lambda w, key: by_hand(w, key, 0.5)), jax.jit(lambda w, key: -w, keep_unused=True)
     sides = (lambda w, key: wr.reset(w, key, 0.5, he)), theirs, bare
-    ours, theirs, bare = (total / 1000 for total in race(*(looped(side, leaf, KEY, calls=1000) for side in sides), rounds=15))
+    ours, theirs, bare = (
+        total / 1000 for total in race(*(looped(side, leaf, KEY, calls=1000) for side in sides), rounds=15)
+    )
     yield Row("One 64 x 10 leaf, outside `jit`", "jitted JAX", ours, theirs, speedup=1)
     yield Row("The same", "a bare jitted call", ours, bare, cost=3)

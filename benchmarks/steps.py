@@ -12,28 +12,33 @@ from wr_jax.experiments.model import INITIALIZERS, Network, make_optimizer, trai
 from wr_jax.experiments.steps import initial_params
 
 KEY, RATES, NEVER = jax.random.key(0), {"dense": 1.0, "dense_1": 1.0}, 10**6
+PURE, LINK, UNCHECKED = "`reset_if_due`", "the link", "the link and `check=False`"
 
 
 def stepper(form, size, transform, calls):
     network, tx = Network(100), make_optimizer(Config())
-    if form in ("link", "link, check=False", "with_restart"):
-        link = wr.weights_reset(RATES, INITIALIZERS, rng=KEY, steps_per_epoch=NEVER, check="False" not in form)
-        tx = (wr.with_restart if form == "with_restart" else optax.chain)(tx, link)
+    if form in (LINK, UNCHECKED):
+        link = wr.weights_reset(RATES, INITIALIZERS, rng=KEY, steps_per_epoch=NEVER, check=form == LINK)
+        tx = optax.chain(tx, link)
 
     def step(carry, batch):
         params, state, count = carry
-        if form == "reset_if_due":
+        if form == PURE:
             params = wr.reset_if_due(params, KEY, RATES, INITIALIZERS, step=count, steps_per_epoch=NEVER)
         grads = jax.grad(training_loss, 2)(network, 0.0, params, KEY, *batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, count + 1
 
     random = np.random.default_rng(0)
-    batch = jax.device_put((random.integers(0, 256, (32, *size, 3), "u1"), random.integers(0, 100, 32, "i4"), np.ones(32, bool)))
+    batch = jax.device_put(
+        (random.integers(0, 256, (32, *size, 3), "u1"), random.integers(0, 100, 32, "i4"), np.ones(32, bool))
+    )
     params = initial_params(network, (*size, 3), KEY)
     carry = params, tx.init(params), jnp.int32(0)
     if transform == "scan":
-        scanned = jax.jit(lambda carry, batches: jax.lax.scan(lambda c, b: (step(c, b), None), carry, batches)[0], donate_argnums=0)
+        scanned = jax.jit(
+            lambda carry, batches: jax.lax.scan(lambda c, b: (step(c, b), None), carry, batches)[0], donate_argnums=0
+        )
         return looped(scanned, carry, jax.tree.map(lambda x: jnp.stack([x] * calls), batch))
     if transform == "vmap":
         step, carry = jax.vmap(step, (0, None)), jax.tree.map(lambda x: jnp.stack([x, x]), carry)
@@ -41,14 +46,13 @@ def stepper(form, size, transform, calls):
 
 
 def between():
-    targets = {"reset_if_due": 1.02, "link": 1.05, "link, check=False": 1.05}
     for size, transform, forms, calls, rounds in [
-        ((32, 32), "jit", targets, 8, 101),
-        ((32, 32), "scan", targets, 8, 101),
-        ((32, 32), "vmap", ["reset_if_due"], 4, 101),
-        ((300, 200), "jit", ["reset_if_due", "link"], 1, 25),
+        ((32, 32), "jit", [PURE, LINK, UNCHECKED], 8, 61),
+        ((32, 32), "scan", [PURE, LINK, UNCHECKED], 8, 61),
+        ((32, 32), "vmap", [PURE], 4, 61),
+        ((300, 200), "jit", [PURE, LINK], 1, 21),
     ]:
         plain, *times = race(*(stepper(form, size, transform, calls) for form in [None, *forms]), rounds=rounds)
         for form, time in zip(forms, times, strict=True):
-            work = f"A step at {size[0]} x {size[1]} under `{transform}`, with `{form}`".replace("`link", "the link`").replace("``", "")
-            yield Row(work, "the step without", time / calls, plain / calls, cost=targets[form])
+            work = f"A step at {size[0]} x {size[1]} under `{transform}`, with {form}"
+            yield Row(work, "the step without", time / calls, plain / calls, cost=1.02 if form == PURE else 1.05)

@@ -21,13 +21,19 @@ class Row(NamedTuple):
     def cells(self):
         if self.theirs is None:
             return self.work, "", _time(self.ours), "", "", "", self.note
-        if self.cost:
-            ratio = self.ours / self.theirs
-            shown, target, met = f"{ratio:.2f}x the time", f"at most {self.cost}x", ratio <= self.cost
-        else:
-            ratio = self.theirs / self.ours
-            shown, target, met = f"{ratio:.1f}x faster", f"{self.speedup}x" * bool(self.speedup), ratio >= (self.speedup or 0)
-        return self.work, self.peer, _time(self.ours), _time(self.theirs), shown, target + ("" if met else ", **missed**"), self.note
+        ratio = self.ours / self.theirs
+        shown = f"{1 / ratio:.1f}x faster" if ratio < 0.9 else f"{ratio:.2f}x the time"
+        target = f"at most {self.cost}x" if self.cost else f"{self.speedup}x faster" if self.speedup else ""
+        missed = ratio > (self.cost or 1 / self.speedup) if target else False
+        return (
+            self.work,
+            self.peer,
+            _time(self.ours),
+            _time(self.theirs),
+            shown,
+            target + ", **missed**" * missed,
+            self.note,
+        )
 
 
 def _time(seconds):
@@ -43,13 +49,13 @@ def seconds(fn):
 
 def race(*rivals, rounds=7):
     """The median time of each function, after one call to warm up."""
-    for rival in rivals:
-        seconds(rival)
-    times = [[] for _ in rivals]
+    times = [[seconds(rival)] for rival in rivals]
     for number in range(rounds):
         for at in range(len(rivals))[:: -1 if number % 2 else 1]:
             times[at].append(seconds(rivals[at]))
-    return [statistics.median(each) for each in times]
+            # XLA frees temporaries after it returns. That must not run in the next rival's time.
+            time.sleep(min(0.2, times[at][-1] / 3))
+    return [statistics.median(each[1:]) for each in times]
 
 
 def looped(step, state, *args, calls=1):

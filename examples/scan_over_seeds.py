@@ -24,7 +24,9 @@ def run(key):
         params, state = carry
         params = wr.reset_if_due(params, reset_key, {"head": 1.0}, he, step=count, steps_per_epoch=40)
         rows = count % 40 * 32 + jnp.arange(32)
-        grads = jax.grad(lambda p: optax.softmax_cross_entropy_with_integer_labels(predict(p, images[rows]), labels[rows]).mean())
+        grads = jax.grad(
+            lambda p: optax.softmax_cross_entropy_with_integer_labels(predict(p, images[rows]), labels[rows]).mean()
+        )
         updates, state = adam.update(grads(params), state)
         return (optax.apply_updates(params, updates), state), None
 

@@ -8,7 +8,9 @@ def main(address, number):
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
 
     import numpy as np
     import optax

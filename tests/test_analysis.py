@@ -67,7 +67,12 @@ def test_memory_does_not_grow_with_the_trajectory(tmp_path):
 
 @pytest.mark.parametrize(
     ("snapshots", "message"),
-    [(np.eye(2), "at least 3"), (np.ones((4, 3)), "one line"), (np.eye(3) * np.nan, "finite"), ([np.ones(2), np.ones(2), np.ones(3)], "shapes")],
+    [
+        (np.eye(2), "at least 3"),
+        (np.ones((4, 3)), "one line"),
+        (np.eye(3) * np.nan, "finite"),
+        ([np.ones(2), np.ones(2), np.ones(3)], "shapes"),
+    ],
 )
 def test_no_plane(snapshots, message):
     with pytest.raises(ValueError, match=message):

@@ -70,7 +70,9 @@ def containers():
 
 def haiku():
     model = hk.without_apply_rng(hk.transform(lambda: hk.LayerNorm(-1, True, True)(hk.nets.MLP([6, 8])(X))))
-    return functional(model.init, lambda params: error(model.apply(params)), {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, 4)
+    return functional(
+        model.init, lambda params: error(model.apply(params)), {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, 4
+    )
 
 
 class Block(nn.Module):
@@ -138,9 +140,13 @@ def flax_nnx():
 
         model = NnxModel(nnx.Rngs(0))
         nnx.update(model, params)
-        return Trainer((model, nnx.Optimizer(model, tx, wrt=nnx.Param)), step, lambda state: nnx.state(state[0], nnx.Param))
+        return Trainer(
+            (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), step, lambda state: nnx.state(state[0], nnx.Param)
+        )
 
-    return Framework(lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, {"first/kernel": 0.5, "head": 1.0}, 3)
+    return Framework(
+        lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, {"first/kernel": 0.5, "head": 1.0}, 3
+    )
 
 
 def equinox(dtype=jnp.float32):
@@ -226,7 +232,9 @@ def test_the_three_forms_agree_with_a_plain_loop(make):
         for count in range(STEPS):
             state = trainer.step(state, jnp.int32(count))
             by_hand.append(arrays(trainer.params_of(state)))
-    in_step = train(framework, optimizer, lambda params, step: wr.reset_if_due(params, KEY, *settings, step=step, **TIMING))
+    in_step = train(
+        framework, optimizer, lambda params, step: wr.reset_if_due(params, KEY, *settings, step=step, **TIMING)
+    )
     linked = train(framework, optax.chain(optimizer, link(*settings, **TIMING)))
 
     chex.assert_trees_all_close(by_hand, on_time, atol=1e-5)
@@ -239,7 +247,9 @@ def test_with_restart_returns_to_stored_weights(make):
     framework = make()
     first = eqx.filter_jit(framework.init)(KEY)
 
-    history = train(framework, wr.with_restart(optax.adam(1e-2), link(framework.rates, wr.from_params(first), **TIMING)))
+    history = train(
+        framework, wr.with_restart(optax.adam(1e-2), link(framework.rates, wr.from_params(first), **TIMING))
+    )
 
     masks = arrays(wr.reset_mask(first, jax.random.fold_in(KEY, 2), framework.rates))
     for weights, initial, mask in zip(history[2 * STEPS], arrays(first), masks, strict=True):

@@ -25,7 +25,9 @@ def test_timing_rules_and_epoch_count():
 def test_epochs_from_the_caller_fire_once_for_each_increase():
     epochs = [4, 4, 5, 5, 5, 6, 6, 8, 8]
 
-    history, state = run(optax.chain(SGD, link(RATES, ZEROS, steps_per_epoch=None)), 9, extra=lambda n: {"epoch": epochs[n]})
+    history, state = run(
+        optax.chain(SGD, link(RATES, ZEROS, steps_per_epoch=None)), 9, extra=lambda n: {"epoch": epochs[n]}
+    )
 
     assert resets_in(history) == [2, 5, 7] and state[1].epoch == 8
 
@@ -61,7 +63,9 @@ def test_resets_land_in_honest_chains(build):
 
 
 def test_after_multisteps_it_counts_every_batch():
-    history, _ = run(optax.chain(optax.MultiSteps(ADAM, 2).gradient_transformation(), link(RATES, ZEROS, steps_per_epoch=4)), 10)
+    history, _ = run(
+        optax.chain(optax.MultiSteps(ADAM, 2).gradient_transformation(), link(RATES, ZEROS, steps_per_epoch=4)), 10
+    )
 
     assert resets_in(history) == [4, 8]
 
@@ -94,7 +98,8 @@ def test_a_later_link_that_spoils_the_reset_stops_the_next_update(after):
 
 
 @pytest.mark.parametrize(
-    ("shape", "rate", "init"), [((3, 3), 1.0, ZEROS), ((8, 8), 0.5, HE), ((2000, 1000), 1e-4, HE), ((9, 500, 500), [0] * 8 + [1], HE)]
+    ("shape", "rate", "init"),
+    [((3, 3), 1.0, ZEROS), ((8, 8), 0.5, HE), ((2000, 1000), 1e-4, HE), ((9, 500, 500), [0] * 8 + [1], HE)],
 )
 def test_wrong_order_is_found_on_uniform_weights_and_at_sparse_rates(shape, rate, init):
     tx, params = optax.chain(link(rate, init, steps_per_epoch=2), ADAM), jnp.ones(shape)
@@ -157,7 +162,11 @@ def test_an_optimizer_that_remembers_the_weights_is_refused(optimizer, name):
 
 @pytest.mark.parametrize("inside", [False, True])
 def test_lookahead_is_refused(inside):
-    tx = optax.lookahead(optax.chain(SGD, link()), 5, 0.5) if inside else optax.chain(optax.lookahead(SGD, 5, 0.5), link(0.5))
+    tx = (
+        optax.lookahead(optax.chain(SGD, link()), 5, 0.5)
+        if inside
+        else optax.chain(optax.lookahead(SGD, 5, 0.5), link(0.5))
+    )
     params = optax.LookaheadParams.init_synced(network())
 
     with pytest.raises(ValueError, match="lookahead"):

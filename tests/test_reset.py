@@ -101,7 +101,9 @@ def test_new_function_of_the_user_is_never_mistaken_for_an_old_one():
 
 def test_initializers_are_arguments_of_jit():
     params, reset = network(), jax.jit(wr.reset)
-    sources = [{"head": wr.he_normal(), "body": wr.from_params(jax.tree.map(lambda w: w * 0 + n, params))} for n in (1, 2)]
+    sources = [
+        {"head": wr.he_normal(), "body": wr.from_params(jax.tree.map(lambda w, n=n: w * 0 + n, params))} for n in (1, 2)
+    ]
     reset(params, KEY, 1.0, sources[0])
 
     with compilations() as seen:
@@ -145,7 +147,9 @@ def test_gradient_flows_through_kept_weights_only():
 
     grads = jax.grad(lambda p: loss(wr.reset_if_due(p, KEY, RATES, HE, step=jnp.int32(3), steps_per_epoch=3)))(params)
 
-    chex.assert_trees_all_equal(jax.tree.map(lambda g: g == 0, grads), wr.reset_mask(params, jax.random.fold_in(KEY, 1), RATES))
+    chex.assert_trees_all_equal(
+        jax.tree.map(lambda g: g == 0, grads), wr.reset_mask(params, jax.random.fold_in(KEY, 1), RATES)
+    )
 
 
 def test_vmap_over_steps_keeps_the_branch_and_resets_only_the_due_lanes():

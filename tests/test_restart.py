@@ -73,7 +73,9 @@ def test_restart(code):
             state, steps = trial(rate, history)
 
             untouched = trial(0.0, history)[0]
-            chex.assert_trees_all_close(untouched, plain(optimizer.init(params), params, history, RESET_AT + 1)[0], rtol=1e-3)
+            chex.assert_trees_all_close(
+                untouched, plain(optimizer.init(params), params, history, RESET_AT + 1)[0], rtol=1e-3
+            )
             assert_restarted(state, untouched, optimizer.init(params), masks, rate)
             for name, mask in masks["head"].items():
                 if "min_dim_size_to_factor" in code and name == "kernel" and rate < 1 and history is not grads:
@@ -85,7 +87,9 @@ def test_restart(code):
 
 def assert_restarted(state, untouched, initial, masks, rate):
     """Whatever the history, replaced weights have the initial state, and all else is as without a reset."""
-    for (path, ours), kept, first in zip(jax.tree.leaves_with_path(state), *map(jax.tree.leaves, (untouched, initial)), strict=True):
+    for (path, ours), kept, first in zip(
+        jax.tree.leaves_with_path(state), *map(jax.tree.leaves, (untouched, initial)), strict=True
+    ):
         cleared = False
         if jax.tree_util.DictKey("head") in path:
             mask = masks["head"][path[-1].key]
@@ -114,6 +118,8 @@ def test_replaced_weights_step_as_under_a_new_adam_while_gradients_change(b2, re
 def test_until_the_first_reset_it_is_the_optimizer():
     optimizer = optax.chain(optax.adamw(optax.linear_schedule(1e-2, 0, 9)), optax.contrib.reduce_on_plateau())
 
-    ours, plain = (run(tx, 3, extra=lambda _: {"value": 1.0})[0] for tx in (wr.with_restart(optimizer, link()), optimizer))
+    ours, plain = (
+        run(tx, 3, extra=lambda _: {"value": 1.0})[0] for tx in (wr.with_restart(optimizer, link()), optimizer)
+    )
 
     chex.assert_trees_all_close(ours, plain, atol=1e-7)

@@ -98,7 +98,9 @@ def rank(pattern, path):
 
 names = st.sampled_from(["a", "b", "ab", "a.b"])
 leaves = st.lists(st.integers(0, 5), max_size=3).map(lambda shape: np.ones(shape, "f4"))
-trees = st.dictionaries(names, st.recursive(leaves, lambda x: st.dictionaries(names, x, min_size=1), max_leaves=3), min_size=1)
+trees = st.dictionaries(
+    names, st.recursive(leaves, lambda x: st.dictionaries(names, x, min_size=1), max_leaves=3), min_size=1
+)
 patterns = st.lists(names | st.sampled_from(["*", "**", "a*", "*b"]), min_size=1, max_size=3).map("/".join)
 
 

@@ -90,7 +90,9 @@ def test_the_scheduled_forms_match_one_device(shard, form):
     place, context = shard
     adam, rates = optax.adam(1e-2), {"a": 0.5, "b": 1.0}
     if form == "reset_if_due":
-        fit = functools.partial(train, adam, before=lambda p, n: wr.reset_if_due(p, KEY, rates, HE, step=n, steps_per_epoch=3))
+        fit = functools.partial(
+            train, adam, before=lambda p, n: wr.reset_if_due(p, KEY, rates, HE, step=n, steps_per_epoch=3)
+        )
     else:
         fit = functools.partial(train, (optax.chain if form == "link" else wr.with_restart)(adam, link(rates)))
 
@@ -136,7 +138,10 @@ def test_two_processes_each_reset_their_own_shards():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, str(Path(__file__).with_name("distributed_worker.py")), address]
 
-    workers = [subprocess.Popen([*command, str(n)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for n in (0, 1)]
+    workers = [
+        subprocess.Popen([*command, str(n)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        for n in (0, 1)
+    ]
     try:
         outputs = [worker.communicate(timeout=180)[0] for worker in workers]
     finally:

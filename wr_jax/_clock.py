@@ -63,9 +63,7 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     number = value.item() if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number).is_integer():
         hint = " Count the batches: `math.ceil(examples / batch_size)` if the last, short one is used."
-        raise TypeError(
-            f"`{name}` must be a whole number, not {value!r}.{hint * (name == 'steps_per_epoch')}"
-        )
+        raise TypeError(f"`{name}` must be a whole number, not {value!r}.{hint * (name == 'steps_per_epoch')}")
     if not least <= float(number) <= _INT32_MAX:
         raise ValueError(f"`{name}` must be from {least} to {_INT32_MAX}, not {value!r}.")
     return int(float(number))

@@ -17,9 +17,7 @@ from wr_jax._settings import Values
 from wr_jax._sharding import automatic, mesh_of, refuse_shard
 
 
-def draw_masks(
-    plan: Plan, values: Values, old: Sequence[Any], key: jax.Array, epoch: Any = None
-) -> list[Any]:
+def draw_masks(plan: Plan, values: Values, old: Sequence[Any], key: jax.Array, epoch: Any = None) -> list[Any]:
     """Which weights are replaced: `m` in Equation 1."""
     rates = [rate_of(leaf, values, epoch) for leaf in plan.leaves]
     for leaf, array in zip(plan.leaves, old, strict=True):
@@ -50,13 +48,9 @@ def draw_fresh(plan: Plan, values: Values, old: Sequence[Any], key: jax.Array) -
     for source in dict.fromkeys(leaf.source for leaf in plan.leaves if isinstance(leaf.source, Generated)):
         mine = {leaf: array for leaf, array in zip(plan.leaves, old, strict=True) if leaf.source == source}
         stream = _random.named(words, f"from_init {source.pattern}")
-        generated.update(
-            zip(mine, _generate(source.init, list(mine), list(mine.values()), stream), strict=True)
-        )
+        generated.update(zip(mine, _generate(source.init, list(mine), list(mine.values()), stream), strict=True))
 
-    ready = [
-        given[leaf.source] if isinstance(leaf.source, Stored) else generated.get(leaf) for leaf in plan.leaves
-    ]
+    ready = [given[leaf.source] if isinstance(leaf.source, Stored) else generated.get(leaf) for leaf in plan.leaves]
 
     def draw(arrays: Any) -> list[Any]:
         old, ready, words = arrays
@@ -94,8 +88,7 @@ def _check_signature(init: Any, path: str) -> None:
     signature = inspect.signature(init)
     if next(iter(signature.parameters), "") in ("in_axis", "scale", "stddev", "value"):
         raise TypeError(
-            f"`initializers` holds a function that makes initializers for {path!r}. Call it, as in "
-            "`wr.he_normal()`."
+            f"`initializers` holds a function that makes initializers for {path!r}. Call it, as in `wr.he_normal()`."
         )
     try:
         signature.bind("key", "shape", "dtype")
@@ -111,9 +104,7 @@ def _generate(init: FromInit, leaves: Sequence[Leaf], old: list[Any], words: jax
 
     def run(key: jax.Array) -> list[Any]:
         tree = init.init.fn(key)
-        arrays = {
-            path: x for path, x in zip(paths_of(tree), jax.tree.leaves(tree), strict=True) if is_weight(x)
-        }
+        arrays = {path: x for path, x in zip(paths_of(tree), jax.tree.leaves(tree), strict=True) if is_weight(x)}
         for leaf in leaves:
             find("`from_init`", leaf.path, list(arrays))
             check_fresh_shape("`from_init`", arrays[leaf.path].shape, leaf.path, leaf.shape)

@@ -36,13 +36,13 @@ class Slot(NamedTuple):
     Attributes:
         position: Its place among the leaves of the optimizer's state.
         leaf: Its weights' place in `Plan.leaves`.
-        count: For a second moment that is debiased by a step count, as Adam's is, the place of that count.
+        counter: For a second moment that is debiased by a step count, as Adam's is, the place of that count.
         factored: Whether it is adafactor's.
     """
 
     position: int
     leaf: int
-    count: int | None
+    counter: int | None
     factored: bool
 
 
@@ -104,11 +104,11 @@ def measure(optimizer: Any, plan: Plan, shapes: tuple[Any, ...]) -> tuple[jax.Ar
     def after_step(moment: float) -> jax.Array:
         state = list(flat)
         for slot in slots:
-            if slot.count is not None:
+            if slot.counter is not None:
                 state[slot.position] = jnp.full_like(flat[slot.position], moment)
         return read(jax.tree.leaves(advance(optimizer, ones, treedef.unflatten(state), params)))
 
-    if all(slot.count is None for slot in slots):
+    if all(slot.counter is None for slot in slots):
         return read(flat), jnp.zeros(len(slots), jnp.float32)
     return read(flat), after_step(1) - after_step(0)
 

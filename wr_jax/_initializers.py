@@ -44,9 +44,7 @@ class ScaledNormal:
             fan_in, fan_out = size / (outputs * batch), size / (inputs * batch)
         return math.sqrt(2 / (fan_in if self.name == "he_normal" else fan_in + fan_out))
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int] | None = None, dtype: Any = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Sequence[int] | None = None, dtype: Any = jnp.float32) -> jax.Array:
         if shape is None:
             raise TypeError(
                 f"{self} was called without a shape. `optax.inject_hyperparams` takes any callable for a "
@@ -58,7 +56,8 @@ class ScaledNormal:
         bits = jax.random.bits(key, shape, jnp.uint32)
         x = jax.lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * 2.0**-31
         s = 1 - x * x
-        return (x * _horner(_P, s) / _horner(_Q, s) * self.std(shape)).astype(dtype)
+        std = self.std(shape)
+        return (x * _horner([std * p for p in _P], s) / _horner(_Q, s)).astype(dtype)
 
     def __repr__(self) -> str:
         defaults = {"in_axis": (-2,), "out_axis": (-1,), "batch_axis": ()}
@@ -158,4 +157,4 @@ def is_weight(leaf: Any) -> bool:
 
 @functools.cache
 def _is_inexact(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jnp.inexact)
+    return jnp.issubdtype(dtype, jnp.inexact)

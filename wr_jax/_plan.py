@@ -98,9 +98,7 @@ def make_plan(
     paths = paths_of(treedef.unflatten([object()] * len(shapes)))
     weights = {path: shape for path, shape in zip(paths, shapes, strict=True) if shape is not None}
     if not weights:
-        raise TypeError(
-            "`params` holds no floating-point array. The order is (params, rng, rates, initializers)."
-        )
+        raise TypeError("`params` holds no floating-point array. The order is (params, rng, rates, initializers).")
     rate_of = assign("rates", [pattern for pattern, _ in rates], paths)
     initializer_of = assign("initializers", [pattern for pattern, _ in initializers or ()], paths)
     copies = collections.Counter(paths)

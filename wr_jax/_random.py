@@ -11,6 +11,7 @@ References:
     Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3", 2011.
 """
 
+import functools
 import hashlib
 import math
 from typing import Any
@@ -88,7 +89,7 @@ def bernoulli(words: jax.Array, rate: jax.Array, shape: tuple[int, ...]) -> jax.
 def as_key(rng: Any) -> jax.Array:
     """Checks that `rng` is one key, typed or raw, and returns it typed."""
     dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", ())
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if dtype is not None and _is_typed_key(dtype):
         if shape == ():
             return rng
     elif dtype == np.uint32 and len(shape) == 1:
@@ -98,6 +99,11 @@ def as_key(rng: Any) -> jax.Array:
         f"`rng` must be one key, such as `jax.random.key(0)`, not {found}. "
         "The order is (params, rng, rates, initializers); for several keys use `jax.vmap`."
     )
+
+
+@functools.cache
+def _is_typed_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def key_words(key: jax.Array) -> jax.Array:

@@ -72,7 +72,7 @@ def reset_if_due(
     rates: Rates,
     initializers: Initializers,
     *,
-    step: chex.Numeric,
+    step: int | jax.Array,
     steps_per_epoch: int,
     every: int = 1,
     stop_epoch: int | None = None,

@@ -85,9 +85,9 @@ def with_restart(
         flat = plan.treedef.flatten_up_to(updates)
         steps = plan.pick(flat)
         for (at, slot), born in zip(_debiased(slots).items(), state.born, strict=True):
-            steps[slot.leaf] = _debias(steps[slot.leaf], born, history[slot.count or 0], state.decay, at)
+            steps[slot.leaf] = _debias(steps[slot.leaf], born, history[slot.counter or 0], state.decay, at)
 
-        counts = [history[slot.count or 0] for slot in _debiased(slots).values()]
+        counts = [history[slot.counter or 0] for slot in _debiased(slots).values()]
         forget = _Forget(slots, counts, state.initial)
         carry = [history[slot.position] for slot in slots], tuple(state.born), jnp.zeros((), bool)
         updates, link_state, (arrays, born, just_reset) = ours.update(
@@ -127,7 +127,7 @@ class _Forget:
 
 
 def _debiased(slots: Sequence[Slot]) -> dict[int, Slot]:
-    return {at: slot for at, slot in enumerate(slots) if slot.count is not None}
+    return {at: slot for at, slot in enumerate(slots) if slot.counter is not None}
 
 
 @jax.jit
@@ -139,9 +139,7 @@ def _debias(step: jax.Array, born: jax.Array, count: jax.Array, decays: jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _seed_factored(
-    optimizer: Any, slots: Sequence[Slot], due: Any, grads: Any, state: Any, params: Any
-) -> Any:
+def _seed_factored(optimizer: Any, slots: Sequence[Slot], due: Any, grads: Any, state: Any, params: Any) -> Any:
     """Starts adafactor's cleared statistics from the next gradient alone, as a new adafactor does.
 
     Only cleared ones are zero: adafactor adds an epsilon to every square.

@@ -53,14 +53,10 @@ def assign(argument: str, patterns: Sequence[str], paths: Sequence[str]) -> list
         candidates = range(len(paths)) if "*" in segments[0] else by_root[segments[0]]
         depths = {at: depth for at in candidates if (depth := _depth(pattern, paths[at])) is not None}
         if not depths:
-            raise ValueError(
-                f"`{argument}` pattern {pattern!r} matches no parameter. {closest(pattern, paths)}"
-            )
+            raise ValueError(f"`{argument}` pattern {pattern!r} matches no parameter. {closest(pattern, paths)}")
         for at, depth in depths.items():
             ranks[at][index] = (depth, literals)
-    return [
-        sorted((i for i in rank if rank[i] == max(rank.values())), key=patterns.__getitem__) for rank in ranks
-    ]
+    return [sorted((i for i in rank if rank[i] == max(rank.values())), key=patterns.__getitem__) for rank in ranks]
 
 
 def closest(wanted: str, paths: Sequence[str]) -> str:

@@ -203,21 +203,18 @@ def _update(
             for mask, xi, w, step in zip(masks, fresh, old, steps, strict=True)
         ]
         if check:
-            watch = _watch.record(watch, due, old, steps, jumps)
+            watch = _watch.record(watch, due, old, masks, jumps)
         return jumps, watch, on_reset(masks, carry) if on_reset else carry
 
-    def inspect_and_reset(operands: Any) -> Any:
-        steps, watch, carry = operands
-        return when(due, reset, (steps, _watch.inspect(plan, watch, due, old, others, steps, widened), carry))
+    def inspect(watch: _watch.Watch) -> _watch.Watch:
+        return _watch.inspect(plan, watch, due, old, others, steps, widened)
 
-    operands = steps, state.watch, carry
-    if not plan.leaves:
-        steps, watch, carry = operands
-    elif check:
-        # One branch holds both, because on an accelerator the host waits at each.
-        steps, watch, carry = when(due | _watch.is_busy(state.watch, old), inspect_and_reset, operands)
-    else:
-        steps, watch, carry = when(due, reset, operands)
+    watch = state.watch
+    if check and plan.leaves:
+        # If the reset's own branch read `steps` for this, XLA would copy them on every update.
+        watch = when(due | _watch.is_busy(watch, old), inspect, watch)
+    if plan.leaves:
+        steps, watch, carry = when(due, reset, (steps, watch, carry))
     return steps, WeightsResetState(next_epoch, next_step, state.rng, None, watch), carry
 
 

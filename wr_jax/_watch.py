@@ -39,17 +39,17 @@ class Watch(NamedTuple):
 
     Attributes:
         pending: Whether the last update was a reset, whose probes are still to be read.
-        index: Each probe's place on its leaf's grid.
+        places: Each probe's place on its leaf's grid.
         old: Its value before the reset.
         target: The value that the reset gave it.
-        pace: The squared length of the ordinary update that the reset displaced.
+        pace: For each probed leaf, the mean square of the ordinary update that the reset displaced.
         moved: For each selected leaf, whether it has had a nonzero update.
         others: A checksum of the other leaves at the first update.
         widened: The number of 16-bit leaves that get float32 updates; -1 before the first update.
     """
 
     pending: jax.Array
-    index: jax.Array
+    places: jax.Array
     old: jax.Array
     target: jax.Array
     pace: jax.Array
@@ -63,10 +63,10 @@ def start(selected: int) -> Watch:
     probes = (_LEAVES, _PROBES)
     return Watch(
         pending=jnp.zeros((), bool),
-        index=jnp.zeros(probes, jnp.int32),
+        places=jnp.zeros(probes, jnp.int32),
         old=jnp.zeros(probes, jnp.float32),
         target=jnp.zeros(probes, jnp.float32),
-        pace=jnp.zeros((), jnp.float32),
+        pace=jnp.zeros((_LEAVES, 1), jnp.float32),
         moved=jnp.zeros(max(selected, 1), bool),
         others=jnp.zeros((), jnp.uint32),
         widened=jnp.full((), -1, jnp.int32),
@@ -78,27 +78,23 @@ def is_busy(watch: Watch, weights: Sequence[Any]) -> jax.Array:
     return watch.pending | ~watch.moved.all() | _promoted(watch, weights)
 
 
-def record(
-    watch: Watch, due: Any, weights: Sequence[Any], steps: Sequence[Any], jumps: Sequence[Any]
-) -> Watch:
-    """Places the probes of a reset that turned the updates `steps` into `jumps`."""
+def record(watch: Watch, due: Any, weights: Sequence[Any], masks: Sequence[Any], jumps: Sequence[Any]) -> Watch:
+    """Places the probes of a reset whose updates are `jumps`."""
 
     def place(probed: Any) -> Any:
         rows = []
-        for weight, step, jump in probed:
-            step, jump = _grid(step), _grid(jump)
-            replaced = jump != step
+        for weight, mask, jump in probed:
+            replaced = _grid(mask) > 0
             # Spare probes repeat the first, which changes no verdict.
             (index,) = jnp.nonzero(replaced, size=_PROBES, fill_value=-1)
             index = jnp.where(index < 0, jnp.maximum(index[0], 0), index).astype(jnp.int32)
             old, precision = _grid(weight)[index], jnp.finfo(weight.dtype)
-            target = jax.lax.reduce_precision(old + jump[index], precision.nexp, precision.nmant)
-            rows.append((index, old, jnp.where(replaced[index], target, old), step[index]))
-        index, old, target, step = (_table(column) for column in zip(*rows, strict=True))
-        return index, old, target, jnp.sum(jnp.where(old != target, step, 0) ** 2)
+            target = jax.lax.reduce_precision(old + _grid(jump)[index], precision.nexp, precision.nmant)
+            rows.append((index, old, jnp.where(replaced[index], target, old)))
+        return [_table(column) for column in zip(*rows, strict=True)]
 
-    index, old, target, pace = automatic(place, _largest(weights, steps, jumps))
-    placed = watch._replace(pending=jnp.bool_(True), index=index, old=old, target=target, pace=pace)
+    index, old, target = automatic(place, _largest(weights, masks, jumps))
+    placed = watch._replace(pending=jnp.bool_(True), places=index, old=old, target=target)
     return jax.tree.map(functools.partial(jnp.where, due), placed, watch)
 
 
@@ -115,7 +111,7 @@ def inspect(
 
     def look(arrays: Any) -> Any:
         watch, due, weights, others, steps = jax.lax.stop_gradient(arrays)
-        probed = list(zip(_largest(weights, steps), watch.index, strict=False))
+        probed = list(zip(_largest(weights, steps), watch.places, strict=False))
         landed = _table([_grid(weight)[index] for (weight, _), index in probed])
         step = _table([_grid(step)[index] for (_, step), index in probed])
         faults = jnp.stack([*_judge(watch, landed, step), _promoted(watch, weights)])
@@ -127,16 +123,13 @@ def inspect(
         # With no movement anywhere, the gradients are zero and nothing is frozen.
         training = moved.any() | ((watch.widened >= 0) & (checksum != watch.others))
         frozen = due & training & ~(moved | _excused(plan, moved))
-        return (
-            jnp.concatenate([faults, frozen]),
-            moved | due,
-            jnp.where(watch.widened < 0, checksum, watch.others),
-        )
+        pace = _table([jnp.mean(_grid(step, 4096) ** 2, keepdims=True) for (_, step), _ in probed])
+        checksum = jnp.where(watch.widened < 0, checksum, watch.others)
+        return jnp.concatenate([faults, frozen]), watch._replace(pace=pace, moved=moved | due, others=checksum)
 
-    faults, moved, checksum = automatic(look, (watch, due, weights, others, steps))
+    faults, watch = automatic(look, (watch, due, weights, others, steps))
     messages = _MESSAGES + tuple(frozen_message(leaf.path) + _OFF for leaf in plan.leaves)
-    pending = _stop_if(faults, messages, mesh_of(weights))
-    return watch._replace(pending=pending, moved=moved, others=checksum, widened=jnp.int32(widened))
+    return watch._replace(pending=_stop_if(faults, messages, mesh_of(weights)), widened=jnp.int32(widened))
 
 
 def frozen_message(path: str) -> str:
@@ -157,12 +150,14 @@ def _judge(watch: Watch, landed: jax.Array, step: jax.Array) -> tuple[jax.Array,
     # while a later link of the chain makes the distance travelled depend on the jump. See which fits better.
     as_projection, as_link = _roughness(target, landed), _roughness(target - old, landed - old)
     # Where the old weights are all alike, both fit. A link then nudges every one; a projection leaves some.
-    enough = jnp.sum(watch.index != watch.index[:, :1]) >= 3
+    enough = jnp.sum(watch.places != watch.places[:, :1]) >= 3
     nudged = jnp.all((landed != old) | (old == target)) & (travel < jump / 16)
     stayed = (as_link <= as_projection) & nudged & enough
     distorted = (miss > jump / 50**2) & ((4 * as_link < as_projection) | stayed)
 
-    returned = (jnp.sum((landed + step - old) ** 2) < travel / 100) & (jnp.sum(step**2) > 16 * watch.pace)
+    returned = (jnp.sum((landed + step - old) ** 2) < travel / 100) & (
+        jnp.sum(step**2) > 16 * jnp.sum(watch.pace * (old != target))
+    )
     return watch.pending & distorted, watch.pending & returned
 
 
@@ -218,7 +213,7 @@ def _stop_if(faults: jax.Array, messages: Sequence[str], mesh: Any) -> jax.Array
     faults = any_lane(faults)
 
     def throw(faults: Any) -> Any:
-        raise RuntimeError(messages[np.argmax(faults)])
+        raise RuntimeError(messages[int(np.argmax(faults))])
 
     def call(faults: jax.Array) -> jax.Array:
         return jax.pure_callback(throw, jax.ShapeDtypeStruct((), bool), faults)

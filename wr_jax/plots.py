@@ -56,13 +56,9 @@ def plot_landscapes(landscapes: Mapping[str, Landscape]) -> Figure:
             for colour, (label, path) in enumerate(landscape.trajectories.items()):
                 style = {"color": ("C3", "C1", "C2", "C4")[colour % 4]}
                 axis.plot(*path.T, marker=".", label=_literal(label), **style)
-                axis.annotate(
-                    "", path[-1], path[-2], arrowprops={"arrowstyle": "-|>", "mutation_scale": 20, **style}
-                )
+                axis.annotate("", path[-1], path[-2], arrowprops={"arrowstyle": "-|>", "mutation_scale": 20, **style})
             row, column = np.unravel_index(np.nanargmin(grid), grid.shape)
-            axis.plot(
-                landscape.xs[column], landscape.ys[row], "*", color="gold", mec="k", ms=14, clip_on=False
-            )
+            axis.plot(landscape.xs[column], landscape.ys[row], "*", color="gold", mec="k", ms=14, clip_on=False)
             first, second = (f"component {n} ({share:.0%})" for n, share in enumerate(landscape.explained, 1))
             axis.set(title=_literal(f"{title}: {name}"), xlabel=first, ylabel=second)
             if len(landscape.trajectories) > 1:
@@ -114,9 +110,7 @@ def _grid(rows: int, columns: int, *, width: float) -> tuple[Figure, Any]:
 
 def _band(axis: Any, seeds: np.ndarray, name: str, style: Mapping[str, Any]) -> None:
     epochs = np.arange(1, seeds.shape[1] + 1)
-    (line,) = axis.plot(
-        epochs, seeds.mean(0), label=_literal(name), marker="." if len(epochs) < 10 else "", **style
-    )
+    (line,) = axis.plot(epochs, seeds.mean(0), label=_literal(name), marker="." if len(epochs) < 10 else "", **style)
     if len(seeds) > 1:
         axis.fill_between(epochs, seeds.min(0), seeds.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -35,7 +35,9 @@ def test_a_messy_folder_gives_the_same_data(make_folder, test):
                  "__MACOSX/train/cat/._0.png", "train/cat/.ipynb_checkpoints/0.png", "train/.git/x"):  # fmt: skip
         (messy / junk).parent.mkdir(parents=True, exist_ok=True)
         (messy / junk).write_text("junk")
-    for number, (mode, suffix, size) in enumerate([("L", ".JPG", (8, 8)), ("CMYK", ".jpeg", (8, 8)), ("RGBA", ".PNG", (20, 13))]):
+    for number, (mode, suffix, size) in enumerate(
+        [("L", ".JPG", (8, 8)), ("CMYK", ".jpeg", (8, 8)), ("RGBA", ".PNG", (20, 13))]
+    ):
         with Image.open(path := messy / f"train/cat/{number}.png") as image:
             image.convert(mode).resize(size).save(path.with_name(f"{number} é{suffix}"), quality=100)
         path.unlink()
@@ -71,7 +73,9 @@ def test_pixel_formats(tmp_path):
     np.testing.assert_array_equal(decoded(picture.quantize(256, dither=Image.Dither.NONE)), PICTURE)
     np.testing.assert_array_equal(decoded(picture.rotate(90, expand=True), exif=exif), PICTURE)
     for name in ("x.png", "x.tif", "x.pgm"):
-        np.testing.assert_array_equal(decoded(Image.fromarray(grey[..., 0].astype("u2") * 257), name), grey.repeat(3, 2))
+        np.testing.assert_array_equal(
+            decoded(Image.fromarray(grey[..., 0].astype("u2") * 257), name), grey.repeat(3, 2)
+        )
     assert np.all(decoded(Image.new("RGBA", (10, 6), (9, 9, 9, 0))) == 255)
     with pytest.raises(UserError, match=r"x\.tif has 32-bit pixels"):
         decoded(Image.new("F", (10, 6)), "x.tif")

@@ -24,7 +24,11 @@ def test_loss_and_20_adam_steps_match_keras(l1l2):
     params = steps.initial_params(network, (21, 18, 3), key)
     for name in LAYERS:
         theirs.get_layer(name).set_weights([params[name]["kernel"], params[name]["bias"]])
-    first, state, loss = jax.device_get(params), make_optimizer(config).init(params), jax.jit(training_loss, static_argnums=(0, 1))
+    first, state, loss = (
+        jax.device_get(params),
+        make_optimizer(config).init(params),
+        jax.jit(training_loss, static_argnums=(0, 1)),
+    )
     params = jax.tree.map(jax.numpy.copy, params)
 
     for start in range(0, count, 32):
@@ -34,7 +38,9 @@ def test_loss_and_20_adam_steps_match_keras(l1l2):
         theirs.reset_metrics()
         assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
         params, state = steps.train_epoch(network, config, params, state, batch, key)
-    at_once = steps.train_epoch(network, config, jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first), data, key)[0]
+    at_once = steps.train_epoch(
+        network, config, jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first), data, key
+    )[0]
 
     for name in LAYERS:
         for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
@@ -45,7 +51,11 @@ def test_loss_and_20_adam_steps_match_keras(l1l2):
 def test_adam_has_its_epsilon_where_keras_has():
     import keras
 
-    variable, theirs, ours = keras.Variable([0.0]), keras.optimizers.Adam(1.0), make_optimizer(Config(learning_rate=1.0))
+    variable, theirs, ours = (
+        keras.Variable([0.0]),
+        keras.optimizers.Adam(1.0),
+        make_optimizer(Config(learning_rate=1.0)),
+    )
     tiny = np.float32([1e-6])
 
     theirs.apply([keras.ops.convert_to_tensor(tiny)], [variable])

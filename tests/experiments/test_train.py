@@ -61,13 +61,13 @@ def test_patches_are_a_convolution(size, shape):
     ("option", "variance"),
     [("dropout", lambda h: h**2 / 3), ("gaussian_dropout", lambda h: h**2 / 3), ("gaussian_noise", lambda h: 1 / 16)],
 )
-def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, variance, digits):
+def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, variance):
     network = Network(10, 10, **{option: 0.25})
     params = steps.initial_params(Network(10, 10), (8, 8, 3), jax.random.key(0))
     params["dense_1"]["kernel"] = np.eye(10, dtype="f4")
-    images = digits.train.images[:1].repeat(4000, 0)
 
-    hidden, noisy = jax.jit(lambda: network.apply({"params": params}, images, train=True, method="outputs", rngs=jax.random.key(1)))()
+    bound = network.bind({"params": params}, rngs={"dropout": jax.random.key(1)})
+    hidden, noisy = bound.head(np.ones((4000, 256), "f4"), train=True)
 
     assert np.any(hidden[0] > 0)
     np.testing.assert_allclose(noisy.mean(0), hidden[0], atol=0.02, rtol=0.05)
@@ -123,7 +123,17 @@ def test_early_stopping_keeps_the_best_weights(tmp_path):
 
 def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(digits, tmp_path):
     killed = Run(tmp_path / "killed")
-    command = [sys.executable, "-m", "wr_jax.experiments", "train", *OPTIONS, "--dropout", "0.2", "--out", killed.folder]
+    command = [
+        sys.executable,
+        "-m",
+        "wr_jax.experiments",
+        "train",
+        *OPTIONS,
+        "--dropout",
+        "0.2",
+        "--out",
+        killed.folder,
+    ]
     with subprocess.Popen([*command, "--epochs", "9999"], stdout=subprocess.DEVNULL) as process:
         try:
             while len(killed.history()) < 3 and process.poll() is None:
@@ -179,7 +189,9 @@ def test_format_1_opens_and_resumes(digits, tmp_path):
     resumed = train(run.config, digits, run.folder, 3)
 
     assert run.facts == facts_of(digits) and len(stored) == 2
-    assert steps.evaluate(network, variables["params"], digits.test)[0] == pytest.approx(stored[-1]["test_loss"], rel=1e-5)
+    assert steps.evaluate(network, variables["params"], digits.test)[0] == pytest.approx(
+        stored[-1]["test_loss"], rel=1e-5
+    )
     assert resumed[:2] == stored and len(resumed) == 3
     cli.main(["report", str(run.folder)])
     assert (run.folder / "report" / "curves.png").exists()

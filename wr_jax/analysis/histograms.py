@@ -19,9 +19,7 @@ class Histogram(NamedTuple):
     init_density: np.ndarray
 
 
-def weight_histogram(
-    weights: Any, rng: chex.PRNGKey, initializer: Callable[..., Any], *, bins: int = 80
-) -> Histogram:
+def weight_histogram(weights: Any, rng: chex.PRNGKey, initializer: Callable[..., Any], *, bins: int = 80) -> Histogram:
     """Bins an array's values beside those of `initializer(key, shape, dtype)`.
 
     The initializer's density is estimated from at least two million values, so any initializer will do.

@@ -27,9 +27,7 @@ class Plane(NamedTuple):
 
     def at(self, x: float, y: float) -> Any:
         """The weights at a point of the plane."""
-        return jax.tree.map(
-            lambda o, a, b: o + float(x) * a + float(y) * b, self.origin, self.first, self.second
-        )
+        return jax.tree.map(lambda o, a, b: o + float(x) * a + float(y) * b, self.origin, self.first, self.second)
 
 
 class Landscape(NamedTuple):

@@ -53,17 +53,13 @@ def moments_after_reset(before: Moments, rate: float, *, init_var: float, init_m
     return Moments(before.mean + rate * gap, var)
 
 
-def compare_moments(
-    params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers
-) -> list[MomentComparison]:
+def compare_moments(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers) -> list[MomentComparison]:
     """Resets once, and sets each selected leaf's predicted moments beside the measured ones.
 
     The arguments are those of `reset`. The initializer's own moments come from an independent draw. An array of
     rates counts as its mean.
     """
-    selected = {
-        row.path: row.rate for row in wr.describe(params, rates, initializers).rows if row.initializer
-    }
+    selected = {row.path: row.rate for row in wr.describe(params, rates, initializers).rows if row.initializer}
     reset_key, fresh_key = jax.random.split(rng)
     after = wr.reset(params, reset_key, rates, initializers)
     fresh = wr.reset(params, fresh_key, {path or "**": 1.0 for path in selected}, initializers)

@@ -11,9 +11,7 @@ from wr_jax.experiments.config import Config, DataConfig, UserError, require
 from wr_jax.experiments.console import console
 
 _Data = Annotated[DataConfig, tyro.conf.arg(name="")]
-_Experiment = Literal[
-    "table2", "table3", "figure1", "figure2", "figure3", "figure4", "figure6", "figure7", "all"
-]
+_Experiment = Literal["table2", "table3", "figure1", "figure2", "figure3", "figure4", "figure6", "figure7", "all"]
 
 
 def demo(out: Path = Path("runs/demo")) -> None:
@@ -27,9 +25,7 @@ def demo(out: Path = Path("runs/demo")) -> None:
     run_demo(out)
 
 
-def train(
-    data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="")], epochs: int = 80
-) -> None:
+def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="")], epochs: int = 80) -> None:
     """Train the paper's network. The defaults are the paper's settings, with no regulariser.
 
     Args:
@@ -90,9 +86,7 @@ def main(args: Sequence[str] | None = None) -> None:
     """Runs one subcommand."""
     commands = {"demo": demo, "train": train, "reproduce": reproduce, "report": report}
     try:
-        tyro.extras.subcommand_cli_from_dict(
-            commands, prog="wr-jax", description="Weights Reset in JAX.", args=args
-        )
+        tyro.extras.subcommand_cli_from_dict(commands, prog="wr-jax", description="Weights Reset in JAX.", args=args)
     except (UserError, OSError) as error:
         sys.exit(f"wr-jax: {error}")
     except KeyboardInterrupt:

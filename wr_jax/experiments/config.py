@@ -44,9 +44,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         size, share, count = self.image_size, self.test_share, self.train_per_class
-        require(
-            size is None or 1 <= min(size) <= max(size) <= 1024, "image_size", size, "from 1 to 1024 a side"
-        )
+        require(size is None or 1 <= min(size) <= max(size) <= 1024, "image_size", size, "from 1 to 1024 a side")
         require(share is None or 0 < share < 1, "test_share", share, "between 0 and 1")
         require(count is None or count >= 1, "train_per_class", count, "at least 1")
         require(self.split_seed >= 0, "split_seed", self.split_seed, "at least 0")
@@ -54,9 +52,7 @@ class DataConfig:
         if len(self.split_options) > 1:
             raise UserError(f"{' and '.join(self.split_options)} each choose the split. Give one of them.")
         if self.paper and self.data in (*PAPER_SIZES, "digits") and self.paper != self.data:
-            raise UserError(
-                f"--paper {self.paper} is for a folder of that data set, but --data is {self.data}."
-            )
+            raise UserError(f"--paper {self.paper} is for a folder of that data set, but --data is {self.data}.")
 
     @property
     def split_options(self) -> list[str]:
@@ -138,6 +134,4 @@ class Config:
 
 def from_json(kind: Any, fields: Mapping[str, Any]) -> Any:
     """A configuration from its `dataclasses.asdict`, read back from JSON."""
-    return kind(
-        **{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    )
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})

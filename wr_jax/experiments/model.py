@@ -10,9 +10,7 @@ import optax
 import wr_jax as wr
 from wr_jax.experiments.config import LAYERS, Config
 
-KERNEL_INITIALIZERS = {
-    layer: wr.glorot_normal() if layer == "dense_1" else wr.he_normal() for layer in LAYERS
-}
+KERNEL_INITIALIZERS = {layer: wr.glorot_normal() if layer == "dense_1" else wr.he_normal() for layer in LAYERS}
 # The authors' code redraws a bias from its kernel's initializer. Naming the leaves does the same.
 INITIALIZERS = {layer: {"kernel": init, "bias": init} for layer, init in KERNEL_INITIALIZERS.items()}
 
@@ -27,27 +25,33 @@ class Network(nn.Module):
     gaussian_dropout: float = 0.0
     gaussian_noise: float = 0.0
 
-    def __call__(self, images: jax.Array) -> jax.Array:
-        return self.outputs(images, train=False)[1]
-
-    @nn.compact
-    def outputs(self, images: jax.Array, *, train: bool) -> tuple[jax.Array, jax.Array]:
-        """The activations of `dense`, and the logits. Training needs a key for the stream `dropout`."""
-        x = images.astype(jnp.float32) / 255
+    def setup(self) -> None:
         for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
             init: Any = KERNEL_INITIALIZERS[name]
-            conv = nn.Conv(
-                features, (size, size), 2, kernel_init=init, conv_general_dilated=_convolve, name=name
-            )
-            x = nn.relu(conv(x))
-        x = nn.Dropout(self.dropout_dense, deterministic=not train)(x.reshape(len(x), -1))
-        hidden = nn.relu(nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"], name="dense")(x))
+            setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=_convolve))
+        self.dense = nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"])
+        self.dense_1 = nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"])
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.head(self.features(images))[1]
+
+    def features(self, images: jax.Array) -> jax.Array:
+        """The convolutions, flattened."""
+        x = images.astype(jnp.float32) / 255
+        for name in LAYERS[:4]:
+            x = nn.relu(getattr(self, name)(x))
+        return x.reshape(len(x), -1)
+
+    @nn.compact
+    def head(self, features: jax.Array, *, train: bool = False) -> tuple[jax.Array, jax.Array]:
+        """The activations of `dense`, and the logits. Training needs a key for the stream `dropout`."""
+        hidden = nn.relu(self.dense(nn.Dropout(self.dropout_dense, deterministic=not train)(features)))
         x = nn.Dropout(self.dropout, deterministic=not train)(hidden)
         if train and self.gaussian_dropout:
             x *= 1 + (self.gaussian_dropout / (1 - self.gaussian_dropout)) ** 0.5 * self._noise(x)
         if train and self.gaussian_noise:
             x += self.gaussian_noise * self._noise(x)
-        return hidden, nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"], name="dense_1")(x)
+        return hidden, self.dense_1(x)
 
     def _noise(self, like: jax.Array) -> jax.Array:
         return jax.random.normal(self.make_rng("dropout"), like.shape, like.dtype)
@@ -63,10 +67,8 @@ def training_loss(
     network: Network, l1l2: float, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
 ) -> jax.Array:
     """The mean cross-entropy of the `counted` examples of a batch, plus the L1+L2 penalty."""
-    outputs: Any = network.apply(
-        {"params": params}, images, train=True, method="outputs", rngs={"dropout": key}
-    )
-    hidden, logits = outputs
+    bound = network.bind({"params": params}, rngs={"dropout": key})
+    hidden, logits = bound.head(bound.features(images), train=True)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     if not l1l2:
         return jnp.mean(losses, where=counted)
@@ -98,11 +100,16 @@ def _convolve(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax
 
 
 def _convolve_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Stride 2 with `SAME` padding."""
-    size, (height, width) = len(kernel), ((side + 1) // 2 for side in x.shape[1:3])
-    x = jnp.pad(x, [(0, 0), *jax.lax.padtype_to_pads(x.shape[1:3], (size, size), (2, 2), "SAME"), (0, 0)])
+    """Stride 2 with `SAME` padding. Columns go in pairs, so that each slice copies longer runs of memory."""
+    (batch, rows, columns, channels), size = x.shape, len(kernel)
+    height, width, reach = (rows + 1) // 2, (columns + 1) // 2, size // 2
+    (top, _), (left, _) = jax.lax.padtype_to_pads((rows, columns), (size, size), (2, 2), "SAME")
+    bottom, right = 2 * (height + reach) - rows - top, 2 * (width + reach) - columns - left
+    x = jnp.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)]).reshape(batch, -1, 2, width + reach, 2 * channels)
     shifts = [
-        x[:, i : i + 2 * height - 1 : 2, j : j + 2 * width - 1 : 2] for i in range(size) for j in range(size)
+        x[:, i // 2 : i // 2 + height, i % 2, j : j + width, : channels if j == reach else None]
+        for i in range(size)
+        for j in range(reach + 1)
     ]
     patches = jnp.concatenate(shifts, axis=-1)
     product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)

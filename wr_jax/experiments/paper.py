@@ -50,9 +50,7 @@ def reproduce(
     dataset = load(data)
     console.print(dataset.summary())
     facts = facts_of(dataset)
-    if any(
-        (old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()
-    ):
+    if any((old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()):
         raise UserError(f"{out} holds experiments with other data or settings. Choose another --out.")
     studies = [Study(out, name, epochs or EXPERIMENTS[name].epochs, base, data, facts) for name in names]
     for study in studies:
@@ -97,9 +95,7 @@ def _carry_out(job: _Job, data: Dataset) -> History:
         if not all(run.snapshot(epoch).exists() for study in analyses for epoch in snapshots_for(study)):
             # An earlier command passed these epochs without keeping the weights. Training is deterministic.
             source = replay
-            if any(
-                epoch <= len(replay.history()) and not replay.snapshot(epoch).exists() for epoch in wanted
-            ):
+            if any(epoch <= len(replay.history()) and not replay.snapshot(epoch).exists() for epoch in wanted):
                 shutil.rmtree(replay.folder)
             train_with_progress(job.config, data, replay.folder, max(wanted), snapshots=wanted)
         for study in analyses:

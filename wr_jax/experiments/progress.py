@@ -41,6 +41,4 @@ def summary(history: History) -> str:
     by = "validation" if "validation_loss" in history[0] else "test"
     lowest = best(history, f"{by}_loss")
     first = f"Best by {by} loss: {scores(lowest)}. " if lowest else ""
-    return first + (
-        f"Diverged in epoch {len(history)}." if diverged(history) else f"Final: {scores(history[-1])}."
-    )
+    return first + (f"Diverged in epoch {len(history)}." if diverged(history) else f"Final: {scores(history[-1])}.")

@@ -34,16 +34,12 @@ _TABLE2 = {
 }
 _TABLE3 = {
     **_PAIR,
-    **{
-        f"{kind}_{rate}": {kind: rate} for kind in ("dropout", "gaussian_dropout") for rate in (0.3, 0.5, 0.8)
-    },
+    **{f"{kind}_{rate}": {kind: rate} for kind in ("dropout", "gaussian_dropout") for rate in (0.3, 0.5, 0.8)},
     **{f"gaussian_noise_{std}": {"gaussian_noise": std} for std in (0.001, 0.01, 0.1)},
     **{f"l1l2_{factor}": {"l1l2": factor} for factor in (0.01, 0.001)},
     **{f"double_dropout_{a}_{b}": {"dropout": a, "dropout_dense": b} for a, b in ((0.2, 0.3), (0.3, 0.5))},
 }
-_BY_WIDTH = {
-    f"{name}_{width}": {**changes, "width": width} for name, changes in _PAIR.items() for width in WIDTHS
-}
+_BY_WIDTH = {f"{name}_{width}": {**changes, "width": width} for name, changes in _PAIR.items() for width in WIDTHS}
 
 
 class Experiment(NamedTuple):
@@ -72,9 +68,7 @@ def published(paper: str | None, row: str) -> tuple[float | None, float | None]:
         importlib.resources.files("wr_jax.experiments").joinpath("published.csv").read_text().splitlines()
     )
     cells = next((line for line in table if line["configuration"] == row), {})
-    train, test = (
-        float(cell) if (cell := cells.get(f"{paper}_{split}")) else None for split in ("train", "test")
-    )
+    train, test = (float(cell) if (cell := cells.get(f"{paper}_{split}")) else None for split in ("train", "test"))
     return train, test
 
 
@@ -113,9 +107,7 @@ class Study:
     def save(self) -> None:
         """Tells the report what was asked for."""
         parts = {name: dataclasses.asdict(getattr(self, name)) for name in ("base", "data", "facts")}
-        write_json(
-            self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, "epochs": self.epochs, **parts}
-        )
+        write_json(self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, "epochs": self.epochs, **parts})
 
     def departures(self) -> list[str]:
         """How this differs from the paper."""
@@ -145,7 +137,5 @@ def read_studies(folder: Path) -> dict[str, Study]:
         if (path := folder / "studies" / f"{name}.json").exists():
             record = read_versioned(path)
             kinds = {"base": Config, "data": DataConfig, "facts": DataFacts}
-            studies[name] = Study(
-                folder, name, record["epochs"], *(from_json(kinds[k], record[k]) for k in kinds)
-            )
+            studies[name] = Study(folder, name, record["epochs"], *(from_json(kinds[k], record[k]) for k in kinds))
     return studies

@@ -20,6 +20,10 @@ from wr_jax.experiments.data import Split
 from wr_jax.experiments.model import Network, make_optimizer, training_loss
 
 _CHUNK = 32  # Batches.
+_BATCH = 32  # Examples in a batch of an evaluation.
+_CACHED_PIXELS = 2**17  # The patches of this many pixels fit in a CPU's cache.
+# Use AVX-512 where there is any, and update the weights in place rather than copy them first.
+_XLA = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 class Chunk(NamedTuple):
@@ -50,9 +54,7 @@ def initial_params(network: Network, image_shape: tuple[int, ...], key: jax.Arra
 def train_epoch(network: Network, config: Config, params: Any, opt_state: Any, split: Split, key: Any) -> Any:
     """One update for each batch of `split`. Consumes `params` and `opt_state`, and returns the new ones."""
     # Runs that differ only in their resets, seed or stopping share a compilation.
-    shared = Config(
-        **{name: getattr(config, name) for name in ("optimizer", "learning_rate", "weight_decay", "l1l2")}
-    )
+    shared = Config(**{name: getattr(config, name) for name in ("optimizer", "learning_rate", "weight_decay", "l1l2")})
     state = params, opt_state
     for number, chunk in enumerate(chunks(split, min(config.batch_size, len(split)))):
         # Waiting keeps the host one chunk ahead of the device, and no more.
@@ -60,10 +62,8 @@ def train_epoch(network: Network, config: Config, params: Any, opt_state: Any, s
     return state
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _train_chunk(
-    network: Network, config: Config, state: Any, chunk: Chunk, key: jax.Array, number: int
-) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_XLA)
+def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key: jax.Array, number: int) -> Any:
     optimizer = make_optimizer(config)
 
     def step(at: jax.Array, state: Any) -> Any:
@@ -80,20 +80,24 @@ def _train_chunk(
 def evaluate(network: Network, params: Any, split: Split) -> tuple[float, float]:
     """The mean cross-entropy and the accuracy on all of `split`, with no noise and no penalty."""
     plain, total, pending = Network(network.classes, network.width), np.zeros(2), np.zeros(2)
-    for chunk in chunks(split, 32):
+    for chunk in chunks(split, _BATCH):
         sums = _evaluate_chunk(plain, params, chunk)
         total, pending = total + np.asarray(pending), sums
     loss, accuracy = (total + np.asarray(pending)) / len(split)
     return float(loss), float(accuracy)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=_XLA)
 def _evaluate_chunk(network: Network, params: Any, chunk: Chunk) -> jax.Array:
+    group, pixels = _BATCH, math.prod(chunk.images.shape[2:4])
+    while jax.default_backend() == "cpu" and group > 1 and group * pixels > _CACHED_PIXELS:
+        group //= 2
+
     def add(at: jax.Array, sums: jax.Array) -> jax.Array:
-        logits: Any = network.apply({"params": params}, chunk.images[at])
+        groups = chunk.images[at].reshape(-1, group, *chunk.images.shape[2:])
+        features = jax.lax.map(lambda images: network.apply({"params": params}, images, method="features"), groups)
+        logits = network.bind({"params": params}).head(features.reshape(_BATCH, -1))[1]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, chunk.labels[at])
-        return sums + jnp.stack([losses, logits.argmax(1) == chunk.labels[at]]).sum(
-            1, where=chunk.counted[at]
-        )
+        return sums + jnp.stack([losses, logits.argmax(1) == chunk.labels[at]]).sum(1, where=chunk.counted[at])
 
     return jax.lax.fori_loop(0, chunk.batches, add, jnp.zeros(2, jnp.float32))

@@ -80,9 +80,7 @@ class Run:
         try:
             lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise RunBusy(
-                f"Another process is writing {self.folder}. Wait for it, or choose another --out."
-            ) from None
+            raise RunBusy(f"Another process is writing {self.folder}. Wait for it, or choose another --out.") from None
         with lock:
             if self.exists():
                 self._check_same(config, data, facts)
@@ -139,9 +137,7 @@ class Run:
                 leaves = [saved[name] for name in paths_of(like)]
                 return jax.tree.structure(like).unflatten(leaves), _parse(saved["history"].item())
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"{path} is missing or damaged ({error}). Restore it, or choose another --out."
-            ) from None
+            raise UserError(f"{path} is missing or damaged ({error}). Restore it, or choose another --out.") from None
 
     def snapshot(self, epoch: int) -> Path:
         """Where the weights after `epoch` are kept, as one flat array, when an analysis asks for them."""
@@ -156,9 +152,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} was not written by wr-jax, or is damaged.") from None
     if version != FORMAT:
-        raise UserError(
-            f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax."
-        )
+        raise UserError(f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax.")
     return record
 
 
@@ -169,9 +163,7 @@ def diverged(history: History) -> bool:
 
 def best(history: History, column: str) -> dict[str, float] | None:
     """The first epoch with the lowest finite value in `column`."""
-    return min(
-        (row for row in history if math.isfinite(row[column])), key=lambda row: row[column], default=None
-    )
+    return min((row for row in history if math.isfinite(row[column])), key=lambda row: row[column], default=None)
 
 
 def _parse(text: str) -> History:
@@ -180,7 +172,5 @@ def _parse(text: str) -> History:
 
 
 def _versions() -> dict[str, str]:
-    packages = {
-        name: importlib.metadata.version(name) for name in ("wr-jax", "jax", "flax", "optax", "numpy")
-    }
+    packages = {name: importlib.metadata.version(name) for name in ("wr-jax", "jax", "flax", "optax", "numpy")}
     return {"python": platform.python_version(), **packages, "device": jax.devices()[0].device_kind}

@@ -43,9 +43,7 @@ def train(
         network = make_network(config, len(data.classes))
         init_key, noise_key, reset_key = jax.random.split(jax.random.key(config.seed), 3)
 
-        params = initial_params(
-            Network(network.classes, network.width), data.train.images.shape[1:], init_key
-        )
+        params = initial_params(Network(network.classes, network.width), data.train.images.shape[1:], init_key)
         state = {"params": params, "optimizer": jax.jit(make_optimizer(config).init)(params)}
         if config.patience:
             state["best"] = jax.tree.map(jnp.copy, params)
@@ -64,9 +62,7 @@ def train(
             params = wr.reset_if_due(state["params"], reset_key, config.rates, INITIALIZERS, **timing)
             shuffled = data.train[np.random.RandomState([config.seed, done]).permutation(len(data.train))]
             noise = jax.random.fold_in(noise_key, done)
-            params, state["optimizer"] = train_epoch(
-                network, config, params, state["optimizer"], shuffled, noise
-            )
+            params, state["optimizer"] = train_epoch(network, config, params, state["optimizer"], shuffled, noise)
             state["params"] = params
 
             row = {"epoch": done + 1, **_measure(network, params, data, validate=bool(config.patience))}

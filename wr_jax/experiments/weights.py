@@ -35,16 +35,12 @@ def analyse(study: Study, run: Run, data: Dataset) -> dict[str, Any]:
     return jax.tree.map(lambda x: np.asarray(x).tolist(), result)
 
 
-def _landscape(
-    network: Network, unravel: Any, snapshots: Sequence[np.ndarray], data: Dataset
-) -> dict[str, Any]:
+def _landscape(network: Network, unravel: Any, snapshots: Sequence[np.ndarray], data: Dataset) -> dict[str, Any]:
     def loss(split: Split, flat: np.ndarray) -> float:
         return evaluate(network, unravel(flat), split)[0]
 
     losses = {
-        name: functools.partial(
-            loss, split[np.random.RandomState(0).permutation(len(split))[:LANDSCAPE_IMAGES]]
-        )
+        name: functools.partial(loss, split[np.random.RandomState(0).permutation(len(split))[:LANDSCAPE_IMAGES]])
         for name, split in (("train loss", data.train), ("test loss", data.test))
     }
     return analysis.loss_landscape(losses, {"training": snapshots})._asdict()
@@ -53,10 +49,7 @@ def _landscape(
 def _distributions(params: Any) -> dict[str, Any]:
     key, layers = jax.random.key(0), ("dense", "dense_1")
     histograms = {
-        layer: analysis.weight_histogram(params[layer]["kernel"], key, KERNEL_INITIALIZERS[layer])
-        for layer in layers
+        layer: analysis.weight_histogram(params[layer]["kernel"], key, KERNEL_INITIALIZERS[layer]) for layer in layers
     }
-    moments = analysis.compare_moments(
-        params, key, {f"{layer}/kernel": 0.5 for layer in layers}, INITIALIZERS
-    )
+    moments = analysis.compare_moments(params, key, {f"{layer}/kernel": 0.5 for layer in layers}, INITIALIZERS)
     return {"histograms": histograms, "moments": moments}

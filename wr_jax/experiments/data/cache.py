@@ -22,9 +22,7 @@ class Decoded(NamedTuple):
     digest: str
 
 
-def cached(
-    source: str, stamp: str, count: int, examples: Callable[[], Iterable[tuple[np.ndarray, int]]]
-) -> Decoded:
+def cached(source: str, stamp: str, count: int, examples: Callable[[], Iterable[tuple[np.ndarray, int]]]) -> Decoded:
     """Memory-maps the `count` (image, label) pairs of `source`, which it reads again only if `stamp` changed."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = home / "wr-jax" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]

@@ -26,9 +26,7 @@ def read_folder(config: DataConfig, size: images.Size | None) -> Source:
     folders = _parts(root)
     classes = tuple(_subfolders(folders[TRAIN]))
     if len(classes) < 2:
-        raise UserError(
-            f"{folders[TRAIN]} must hold a folder of images for each class, and at least two of them."
-        )
+        raise UserError(f"{folders[TRAIN]} must hold a folder of images for each class, and at least two of them.")
     label_of = {name: label for label, name in enumerate(classes)}
 
     paths, names, labels, parts = [], [], [], []
@@ -38,17 +36,13 @@ def read_folder(config: DataConfig, size: images.Size | None) -> Source:
             if not found and part == TRAIN:
                 raise UserError(f"The class folder {class_folder} holds no images. Fill or remove it.")
             if found and name not in label_of:
-                raise UserError(
-                    f"The class of {class_folder} is not in {folders[TRAIN]}. Rename or remove it."
-                )
+                raise UserError(f"The class of {class_folder} is not in {folders[TRAIN]}. Rename or remove it.")
             names += [inner for inner, _ in found]
             paths += [path for _, path in found]
             labels += [label_of[name] for _ in found]
             parts += [part] * len(found)
         if part not in parts:
-            raise UserError(
-                f"{folder} holds no class folders with images. Sort its images by class, or move it."
-            )
+            raise UserError(f"{folder} holds no class folders with images. Sort its images by class, or move it.")
 
     if TEST not in folders:
         parts = np.where(choose_training(config, names, np.array(labels), classes), TRAIN, TEST)
@@ -60,9 +54,7 @@ def read_folder(config: DataConfig, size: images.Size | None) -> Source:
         with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             for start in range(0, len(paths), 256):  # In blocks, so that decoding never runs far ahead.
                 block = slice(start, start + 256)
-                yield from zip(
-                    pool.map(lambda path: images.decode(path, to), paths[block]), labels[block], strict=True
-                )
+                yield from zip(pool.map(lambda path: images.decode(path, to), paths[block]), labels[block], strict=True)
 
     stamp = hashlib.sha256()
     for path in paths:
@@ -75,14 +67,10 @@ def _parts(root: Path) -> dict[int, Path]:
     """The folder of each part. With no `test`, the validation folder stands in for it."""
     folders = {name.lower(): path for name, path in _subfolders(root).items()}
     # A class may be called "train", too: it holds images, where a part holds folders.
-    train = next(
-        (folders[n] for n in ("train", "training") if n in folders and _subfolders(folders[n])), None
-    )
+    train = next((folders[n] for n in ("train", "training") if n in folders and _subfolders(folders[n])), None)
     if train is None:
         return {TRAIN: root}
-    held_out = [
-        folders[name] for name in ("test", "testing", "val", "valid", "validation") if name in folders
-    ]
+    held_out = [folders[name] for name in ("test", "testing", "val", "valid", "validation") if name in folders]
     return dict(zip((TRAIN, TEST, VALIDATION), (train, *held_out), strict=False))
 
 

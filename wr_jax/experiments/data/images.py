@@ -31,10 +31,9 @@ def decode(path: str, size: Size) -> np.ndarray:
 def resize(image: Image.Image, size: Size) -> np.ndarray:
     """Bilinear without antialiasing, as in the paper. `Image.resize` would antialias."""
     image = image if image.mode == "RGB" else image.convert("RGB")
-    if image.size != size[::-1]:
-        image = image.transform(
-            size[::-1], Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
-        )
+    height, width = size
+    if image.size != (width, height):
+        image = image.transform((width, height), Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
     return np.asarray(image)
 
 

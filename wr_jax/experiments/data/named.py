@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -31,9 +32,7 @@ def read_digits(config: DataConfig, size: Size | None) -> Source:
     classes, names = tuple("0123456789"), [f"{label}/{row}" for row, label in enumerate(labels)]
     config = config if config.split_options else dataclasses.replace(config, test_share=0.5)
     parts = np.where(choose_training(config, names, labels, classes), TRAIN, TEST)
-    return Source(
-        Decoded(images, labels.astype(np.int32), hashlib.sha256(images).hexdigest()), classes, parts
-    )
+    return Source(Decoded(images, labels.astype(np.int32), hashlib.sha256(images).hexdigest()), classes, parts)
 
 
 def read_tfds(config: DataConfig, size: Size) -> Source:
@@ -51,7 +50,7 @@ def read_tfds(config: DataConfig, size: Size) -> Source:
     tf.config.set_visible_devices([], "GPU")  # Or TensorFlow takes the memory that JAX needs.
 
     name, test = _TFDS[config.data]
-    builder = tfds.builder(name)
+    builder: Any = tfds.builder(name)
     try:
         builder.download_and_prepare()
     except (OSError, tfds.download.DownloadError) as error:

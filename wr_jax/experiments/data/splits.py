@@ -9,32 +9,24 @@ import numpy as np
 from wr_jax.experiments.config import DataConfig, UserError
 
 
-def choose_training(
-    config: DataConfig, names: Sequence[str], labels: np.ndarray, classes: Sequence[str]
-) -> np.ndarray:
+def choose_training(config: DataConfig, names: Sequence[str], labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     """A mask of the training images. `names` are paths such as `class/file.jpg`."""
     if config.train_list is not None:
         chosen = _listed(Path(config.train_list), names)
     elif (count := config.train_per_class) is not None:
         sizes = np.bincount(labels)
         if sizes.min() < count:
-            name = classes[sizes.argmin()]
-            raise UserError(
-                f"--train-per-class is {count}, but class {name!r} has only {sizes.min()} images."
-            )
+            name = classes[int(sizes.argmin())]
+            raise UserError(f"--train-per-class is {count}, but class {name!r} has only {sizes.min()} images.")
         chosen = _stratified(labels, lambda size: count, config.split_seed)
     elif config.paper == "caltech101" and config.test_share is None:
         chosen = _caltech101(names, labels, classes)
     else:
         chosen = ~hold_out(labels, config.test_share or 0.2, config.split_seed)
     if missing := set(range(len(classes))) - set(labels[chosen].tolist()):
-        raise UserError(
-            f"--train-list names no image of class {classes[min(missing)]!r}. Add one, or move the class."
-        )
+        raise UserError(f"--train-list names no image of class {classes[min(missing)]!r}. Add one, or move the class.")
     if chosen.all():
-        raise UserError(
-            f"The split of {config.data} leaves no image to test on. Add images, or train on fewer."
-        )
+        raise UserError(f"The split of {config.data} leaves no image to test on. Add images, or train on fewer.")
     return chosen
 
 
@@ -60,11 +52,9 @@ def _caltech101(names: Sequence[str], labels: np.ndarray, classes: Sequence[str]
     """The split of TensorFlow Datasets, which counts the stray file `tmp` among the candidates."""
     random, chosen = np.random.RandomState(1234), set()
     for label, name in enumerate(classes):
-        files = [names[row] for row in np.flatnonzero(labels == label)]
+        files = [names[row] for row in np.flatnonzero(labels == label).tolist()]
         if len(files) < 30:
-            raise UserError(
-                f"Class {name!r} has {len(files)} images, so this is not Caltech-101. Drop --paper."
-            )
+            raise UserError(f"Class {name!r} has {len(files)} images, so this is not Caltech-101. Drop --paper.")
         files += ["BACKGROUND_Google/tmp"] if name == "BACKGROUND_Google" else []
         chosen.update(random.choice(files, 30, replace=False))
     return np.array([name in chosen for name in names])
@@ -81,7 +71,5 @@ def _listed(path: Path, names: Sequence[str]) -> np.ndarray:
         if name in rows:
             chosen[rows[name]] = True
         elif line.strip() and not line.startswith("#"):
-            raise UserError(
-                f"{path}, line {number}: {line!r} is no image of the folder. Write it like {names[0]!r}."
-            )
+            raise UserError(f"{path}, line {number}: {line!r} is no image of the folder. Write it like {names[0]!r}.")
     return chosen

@@ -11,15 +11,11 @@ from wr_jax.experiments.store import Run
 
 def write_report(folder: Path) -> Path:
     """Writes `folder/report/`, and returns the path of its HTML page."""
-    found = sorted(
-        path.parent for path in folder.rglob("config.json") if (path.parent / "history.csv").exists()
-    )
+    found = sorted(path.parent for path in folder.rglob("config.json") if (path.parent / "history.csv").exists())
     runs = [Run(path) for path in found if "snapshots" not in path.relative_to(folder).parts]
     studies = read_studies(folder)
     if not runs and not studies:
-        raise UserError(
-            f"{folder} holds no runs. Give the --out folder of `wr-jax reproduce` or `wr-jax train`."
-        )
+        raise UserError(f"{folder} holds no runs. Give the --out folder of `wr-jax reproduce` or `wr-jax train`.")
     if len({study.facts.fingerprint for study in studies.values()}) > 1:
         raise UserError(f"{folder} merges experiments on different data. Report on each folder by itself.")
     sections = [*experiment_sections(studies), *run_sections(folder, runs, curves=not studies)]

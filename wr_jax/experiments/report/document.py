@@ -72,14 +72,10 @@ def _table(folder: Path, table: Table) -> tuple[str, str]:
     head, body = list(table.rows[0]), [list(row.values()) for row in table.rows]
     text = io.StringIO()
     csv.writer(text).writerows([head, *([_spreadsheet(cell) for cell in row] for row in body)])
-    write_text(
-        folder / f"{table.name}.csv", "\ufeff" + text.getvalue()
-    )  # Excel reads UTF-8 only after a BOM.
+    write_text(folder / f"{table.name}.csv", "\ufeff" + text.getvalue())  # Excel reads UTF-8 only after a BOM.
 
     # For reading, leave out the columns that are empty.
-    columns = [
-        [name, *map(_shown, cells)] for name, *cells in zip(head, *body, strict=True) if set(cells) != {None}
-    ]
+    columns = [[name, *map(_shown, cells)] for name, *cells in zip(head, *body, strict=True) if set(cells) != {None}]
     head, *body = zip(*columns, strict=True)
 
     def tagged(tag: str, row: Sequence[str]) -> str:

@@ -59,9 +59,7 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
         )
     parts: list[str | Table | Picture] = [Table("runs", rows)]
     if curves:
-        parts.append(
-            Picture("curves", plots.plot_curves(_panels({name: [h] for name, h in histories.items()})))
-        )
+        parts.append(Picture("curves", plots.plot_curves(_panels({name: [h] for name, h in histories.items()}))))
     yield Section("Runs", parts)
 
     parts, classes = [], []
@@ -71,9 +69,7 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
         parts.append(
             f"{run.data.data}: {facts.train} training and {facts.test} test images of {height} x {width}. {versions}."
         )
-        classes += [
-            {"data": run.data.data, "label": at, "class": name} for at, name in enumerate(facts.classes)
-        ]
+        classes += [{"data": run.data.data, "label": at, "class": name} for at, name in enumerate(facts.classes)]
     yield Section("Data", [*parts, Table("classes", classes)])
 
 
@@ -90,9 +86,7 @@ def _table2(study: Study) -> Parts:
         for name in map(_words, _LOSSES)
     }
     if not np.isnan(losses["test loss"]).all():
-        yield Picture(
-            "figure1", plots.plot_configurations([str(result["row"]) for result in results], losses)
-        )
+        yield Picture("figure1", plots.plot_configurations([str(result["row"]) for result in results], losses))
 
 
 def _table3(study: Study) -> Parts:
@@ -109,18 +103,14 @@ def _figure2(study: Study) -> Parts:
             f"The loss, on at most {LANDSCAPE_IMAGES} images of each split, in the plane of the first two principal "
             "components of the weights after each epoch. The arrow marks the last epoch, and the star the lowest loss."
         )
-        yield Picture(
-            "figure2", plots.plot_landscapes({row: _landscape(saved) for row, saved in found.items()})
-        )
+        yield Picture("figure2", plots.plot_landscapes({row: _landscape(saved) for row, saved in found.items()}))
 
 
 def _landscape(saved: Mapping[str, Any]) -> analysis.Landscape:
     losses, paths = (
         {name: np.array(x) for name, x in reversed(saved[key].items())} for key in ("losses", "trajectories")
     )
-    return analysis.Landscape(
-        np.array(saved["xs"]), np.array(saved["ys"]), losses, paths, np.array(saved["explained"])
-    )
+    return analysis.Landscape(np.array(saved["xs"]), np.array(saved["ys"]), losses, paths, np.array(saved["explained"]))
 
 
 def _figure3(study: Study) -> Parts:
@@ -134,15 +124,13 @@ def _figure3(study: Study) -> Parts:
     }
     yield f"The kernels after {study.epochs} epochs, before the next reset."
     yield Picture("figure3", plots.plot_histograms(histograms))
-    yield "Their mean and variance, before and after one reset at rate 0.5: predicted by Equations 2 and 4, and measured."
+    yield "Their mean and variance around one reset at rate 0.5: predicted by Equations 2 and 4, and measured."
     rows = []
     for row, saved in found.items():
         for path, _, *moments in saved["moments"]:
             stages = list(zip(("before", "predicted", "measured"), moments, strict=True))
             cells = {
-                f"{name} {stage}": pair[at]
-                for at, name in enumerate(("mean", "variance"))
-                for stage, pair in stages
+                f"{name} {stage}": pair[at] for at, name in enumerate(("mean", "variance")) for stage, pair in stages
             }
             rows.append({"row": row, "leaf": path} | cells)
     yield Table("moments", rows)
@@ -151,9 +139,7 @@ def _figure3(study: Study) -> Parts:
 def _by_width(study: Study) -> Parts:
     rows = EXPERIMENTS[study.name].rows
     histories = {
-        row: found
-        for row in rows
-        if (found := [h for h in _histories(study, row).values() if not diverged(h)])
+        row: found for row in rows if (found := [h for h in _histories(study, row).values() if not diverged(h)])
     }
     styles = {
         row: {"color": f"C{WIDTHS.index(changes['width'])}", "linestyle": "-" if "reset" in changes else "--"}
@@ -166,17 +152,11 @@ def _by_width(study: Study) -> Parts:
     unregularised = {row: seeds for row, seeds in histories.items() if "reset" not in rows[row]}
     if study.name == "figure6" and unregularised:
         periods = {
-            row: [
-                period
-                for h in seeds
-                for period in analysis.split_periods([epoch["test_loss"] for epoch in h])
-            ]
+            row: [period for h in seeds for period in analysis.split_periods([epoch["test_loss"] for epoch in h])]
             for row, seeds in unregularised.items()
         }
         yield "The test loss without resets, cut at its sharp drops and averaged over the periods and seeds."
-        yield Picture(
-            "figure7", plots.plot_periods({row: analysis.average_periods(p) for row, p in periods.items()})
-        )
+        yield Picture("figure7", plots.plot_periods({row: analysis.average_periods(p) for row, p in periods.items()}))
 
 
 def _result(study: Study, row: str) -> dict[str, Cell]:
@@ -208,26 +188,20 @@ def _runs(study: Study, row: str) -> Iterator[Run]:
     for run in study.runs(row):
         expected = study.config(row, run.config.seed)
         if (run.config, run.facts.fingerprint) != (expected, study.facts.fingerprint):
-            raise UserError(
-                f"{run.folder} was trained with other data or settings than the rest. Move it away."
-            )
+            raise UserError(f"{run.folder} was trained with other data or settings than the rest. Move it away.")
         yield run
 
 
 def _histories(study: Study, row: str) -> dict[int, History]:
     """By seed. A run that a longer study continued counts only as far as this study goes."""
-    return {
-        run.config.seed: history for run in _runs(study, row) if (history := run.history()[: study.epochs])
-    }
+    return {run.config.seed: history for run in _runs(study, row) if (history := run.history()[: study.epochs])}
 
 
 def _analyses(study: Study) -> Generator[str, None, dict[str, Any]]:
     """Returns each row's saved result, and says which rows have none."""
     found = {}
     for row in EXPERIMENTS[study.name].rows:
-        if path := next(
-            (study.analysis(run) for run in _runs(study, row) if study.analysis(run).exists()), None
-        ):
+        if path := next((study.analysis(run) for run in _runs(study, row) if study.analysis(run).exists()), None):
             found[row] = read_versioned(path)
         else:
             yield f"{row}: {'diverged' if any(map(diverged, _histories(study, row).values())) else _NOT_RUN}"

@@ -1,0 +1,71 @@
+"""Against the paper's own stack. Keras gets whichever of its settings is fastest here."""
+
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+import wr_jax as wr
+from benchmarks.keras_peer import WeightsReset, keras_network
+from benchmarks.resets import KERNEL, KEY
+from benchmarks.timing import Row, race
+from wr_jax.experiments.config import Config, DataConfig
+from wr_jax.experiments.data import Dataset, Split
+from wr_jax.experiments.store import Run
+from wr_jax.experiments.train import train
+
+
+def callback():
+    w, variable = jnp.ones(KERNEL), keras.Variable(np.ones(KERNEL, "f4"))
+    peers = [WeightsReset([variable], 0.5, jit_compile=xla) for xla in (False, True)]
+    ours, *theirs = race(
+        lambda: wr.reset(w, KEY, 0.5, wr.he_normal()), *(lambda peer=peer: peer.on_epoch_begin(1) for peer in peers)
+    )
+    yield Row("32M weights, rate 0.5, outside `jit`, not donated", "Keras callback", ours, min(theirs), speedup=8)
+
+
+def epochs():
+    """Random pixels in the shapes of the real data: the time does not depend on their values."""
+    yield _epoch("CIFAR-100, an epoch with evaluation", (32, 32), 100, 50_000, 10_000, 2.2)
+    yield _epoch("Caltech-101 at 300 x 200, an epoch with evaluation", (300, 200), 102, 3060, 6084, 1.5)
+
+
+def _epoch(work, size, classes, train_count, test_count, target):
+    random, count = np.random.default_rng(0), train_count + test_count
+    everything = Split(
+        random.integers(0, 256, (count, *size, 3), "u1"), np.arange(count), random.integers(0, classes, count, "i4")
+    )
+    parts = everything[:train_count], everything[train_count:], everything[:0]
+    data = Dataset(DataConfig("random"), tuple(map(str, range(classes))), *parts, "random")
+    (x, y), test = ((everything.images[part.rows], part.labels) for part in parts[:2])
+
+    sample = slice(32 * (64 if size == (32, 32) else 4))
+    options = [{"jit_compile": xla, "steps_per_execution": n} for xla, n in ((False, 1), (False, 32), (True, 1))]
+    models = [keras_network(size, classes, metrics=["accuracy"], **each) for each in options]
+    fastest = np.argmin(
+        race(*(lambda m=m: m.fit(x[sample], y[sample], 32, verbose=0) and None for m in models), rounds=3)
+    )
+    model, sizes = models[fastest], (64, 256, 1024) if size == (32, 32) else (8, 16, 64)
+    batch = sizes[
+        np.argmin(race(*(lambda n=n: model.evaluate(x[sample], y[sample], n, verbose=0) for n in sizes), rounds=3))
+    ]
+    reset = WeightsReset([model.get_layer(name).kernel for name in ("dense", "dense_1")], 1.0)
+
+    def theirs():
+        model.fit(x, y, 32, initial_epoch=1, epochs=2, callbacks=[reset], verbose=0)
+        return model.evaluate(x, y, batch, verbose=0), model.evaluate(*test, batch, verbose=0)
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def ours():
+            """Also restores and saves a checkpoint, which Keras does not."""
+            train(Config(reset=("dense=1", "dense_1=1")), data, Path(folder), len(Run(folder).history()) + 1)
+
+        times = race(ours, theirs, rounds=3 if size == (32, 32) else 1)
+    jax.clear_caches()
+    return Row(
+        work, "Keras", *times, speedup=target, note=f"Keras with {options[fastest]}, evaluating {batch} at a time"
+    )
