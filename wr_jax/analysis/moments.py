@@ -56,10 +56,10 @@ def moments_after_reset(before: Moments, rate: float, *, init_var: float, init_m
 def compare_moments(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers) -> list[MomentComparison]:
     """Resets once, and sets each selected leaf's predicted moments beside the measured ones.
 
-    The arguments are those of `reset`. The initializer's own moments come from an independent draw. An array of
-    rates counts as its mean.
+    The arguments are those of `reset`. The initializer's spread is the one that `describe` gives. Its mean is taken
+    as zero, as in the paper, unless a draw puts it over 5 standard errors away. An array of rates counts as its mean.
     """
-    selected = {row.path: row.rate for row in wr.describe(params, rates, initializers).rows if row.initializer}
+    selected = {row.path: row for row in wr.describe(params, rates, initializers).rows if row.initializer}
     reset_key, fresh_key = jax.random.split(rng)
     after = wr.reset(params, reset_key, rates, initializers)
     fresh = wr.reset(params, fresh_key, {path or "**": 1.0 for path in selected}, initializers)
@@ -67,6 +67,8 @@ def compare_moments(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: 
     for path, *leaves in zip(paths_of(params), *map(jax.tree.leaves, (params, fresh, after)), strict=True):
         if path in selected:
             before, init, measured = map(moments_of, leaves)
-            predicted = moments_after_reset(before, selected[path], init_var=init.var, init_mean=init.mean)
-            comparisons.append(MomentComparison(path, selected[path], before, predicted, measured))
+            rate, std = selected[path].rate, selected[path].std or 0.0
+            centred = init.mean**2 * leaves[0].size < 25 * init.var
+            predicted = moments_after_reset(before, rate, init_var=std**2, init_mean=0.0 if centred else init.mean)
+            comparisons.append(MomentComparison(path, rate, before, predicted, measured))
     return comparisons

@@ -99,7 +99,7 @@ def _picture(folder: Path, picture: Picture) -> tuple[str, str]:
 
 def _shown(cell: Cell) -> str:
     if isinstance(cell, float):
-        return f"{cell:.4f}" if 0.001 <= abs(cell) < 1e6 else f"{cell:.3g}"
+        return f"{cell:.4f}" if 0.01 <= abs(cell) < 1e6 else f"{cell:.3g}"
     return "" if cell is None else str(cell)
 
 

@@ -75,7 +75,7 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
 
 def _table2(study: Study) -> Parts:
     results = [_result(study, row) for row in EXPERIMENTS["table2"].rows]
-    rates = [dict(zip(TABLE2_LAYERS, row, strict=True)) for row in TABLE2_RATES]
+    rates = [dict(zip(TABLE2_LAYERS, map(str, row), strict=True)) for row in TABLE2_RATES]
     yield _PICKED
     yield Table(
         "table2",
