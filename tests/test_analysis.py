@@ -35,6 +35,15 @@ def test_plane_and_projection_match_scikit_learn(trajectory, monkeypatch):
     np.testing.assert_allclose(analysis.project(plane, other) * signs, pca.transform(flat(other)), atol=1e-5)
 
 
+def test_leaves_that_are_not_weights_take_no_part(trajectory):
+    mixed = [{"params": params, "step": np.int32(1000 * at), "fn": jax.nn.relu} for at, params in enumerate(trajectory)]
+
+    landscape = analysis.loss_landscape({"flat": lambda tree: tree["fn"](tree["step"])}, {"run": mixed}, points=2)
+
+    np.testing.assert_allclose(landscape.explained, analysis.pca_plane(trajectory).explained)
+    plots.plot_landscapes({"title": landscape}).savefig(io.BytesIO())
+
+
 def test_projection_is_least_squares_on_a_skew_plane():
     origin, first, second, point = np.random.default_rng(0).normal(size=(4, 9))
 
@@ -89,8 +98,9 @@ def test_planted_periods_are_recovered():
     np.testing.assert_allclose(analysis.average_periods(periods), shape, atol=0.04)
 
 
-def test_noise_has_no_periods():
-    periods = analysis.split_periods(np.random.default_rng(0).normal(size=350))
+@pytest.mark.parametrize("curve", [np.random.default_rng(0).normal(size=350), np.exp(-np.arange(350) / 30)])
+def test_noise_and_smooth_descent_have_no_periods(curve):
+    periods = analysis.split_periods(curve)
 
     assert periods == [] and analysis.average_periods(periods).size == 0
 

@@ -289,3 +289,14 @@ def test_gradient_through_training_matches_finite_differences():
 
     slope = (final_loss(0.11) - final_loss(0.09)) / 0.02
     assert float(jax.grad(final_loss)(0.1)) == pytest.approx(float(slope), rel=0.01)
+
+
+def test_only_an_unchecked_step_can_be_exported():
+    """The docs state this cost of the host callback. If JAX lifts it, say so there."""
+
+    def export(tx):
+        return jax.export.export(make_step(tx))(network(), tx.init(network()))
+
+    assert export(link(check=False)).mlir_module()
+    with pytest.raises(NotImplementedError, match="host_callbacks"):
+        export(link())

@@ -70,7 +70,7 @@ def weights_reset(
         every: The number of epochs from one reset to the next.
         stop_epoch: No reset happens once this many epochs are complete.
         check: Stop the run if the rest of the chain cancels or distorts a reset, or freezes a selected
-            layer. This uses a host callback, which `jax.export` and the persistent compilation cache refuse.
+            layer. This uses a host callback, which `jax.export` refuses.
 
     Returns:
         A transformation whose state is a `WeightsResetState`.

@@ -49,6 +49,7 @@ def plot_landscapes(landscapes: Mapping[str, Landscape]) -> Figure:
         for axis, (name, grid) in zip(axes, landscape.losses.items(), strict=False):
             # Levels at quantiles show the valley, where even ones would show only its walls.
             levels = np.unique(np.quantile(grid[np.isfinite(grid)], np.linspace(0, 1, 15)))
+            levels = levels if len(levels) > 1 else levels + np.array([-1, 1])
             contours = axis.contourf(
                 landscape.xs, landscape.ys, grid, levels, cmap="Blues_r", norm=BoundaryNorm(levels, 256)
             )
@@ -56,7 +57,9 @@ def plot_landscapes(landscapes: Mapping[str, Landscape]) -> Figure:
             for colour, (label, path) in enumerate(landscape.trajectories.items()):
                 style = {"color": ("C3", "C1", "C2", "C4")[colour % 4]}
                 axis.plot(*path.T, marker=".", label=_literal(label), **style)
-                axis.annotate("", path[-1], path[-2], arrowprops={"arrowstyle": "-|>", "mutation_scale": 20, **style})
+                axis.annotate(
+                    "", path[-1], path[-2:][0], arrowprops={"arrowstyle": "-|>", "mutation_scale": 20, **style}
+                )
             row, column = np.unravel_index(np.nanargmin(grid), grid.shape)
             axis.plot(landscape.xs[column], landscape.ys[row], "*", color="gold", mec="k", ms=14, clip_on=False)
             first, second = (f"component {n} ({share:.0%})" for n, share in enumerate(landscape.explained, 1))

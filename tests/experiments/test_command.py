@@ -38,6 +38,8 @@ def test_demo_shows_resets_helping(tmp_path, capsys):
         ("train --data digits --reset dense=nan", "from 0 to 1"),
         ("train --data digits --reset dense=1 dense=0.5", "one rate for dense"),
         ("train --data digits --dropout 1", "--dropout is 1.0"),
+        ("train --data digits --every 2", "need --reset"),
+        ("train --data /", "is inside --data"),
         ("train --data digits --epochs 0", "--epochs is 0"),
         ("train --data digits --image-size 0 8", "--image-size"),
         ("train --data digits --test-share 0.5 --train-per-class 3", "Give one of them"),
@@ -84,6 +86,16 @@ def test_shards_merge_by_copying_and_the_table_has_mean_and_spread(tmp_path):
     assert "2 epochs, not 80" in (tmp_path / "all/report/index.html").read_text()
 
 
+def test_a_quick_trial_leaves_finished_rows_as_they_are(tmp_path):
+    options = ["reproduce", "table3", "--data", "digits", "--out", tmp_path, "--rows", "base"]
+    command(*options, "--epochs", 3)
+    before = table(tmp_path, "table3")["base"]
+
+    command(*options, "--epochs", 1, "--seeds", 1, 2, "--shard", "1/2")
+
+    assert table(tmp_path, "table3")["base"] == before | {"note": "seed 1 has 1 of 3 epochs; seed 2 not run"}
+
+
 def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "LANDSCAPE_IMAGES", 32)
     options = ["--data", "digits", "--out", tmp_path, "--epochs", 3]
@@ -102,9 +114,11 @@ def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypa
 
 def test_the_whole_paper_is_35_runs(tmp_path):
     base = paper.Config()
-    studies = [protocol.Study(tmp_path, name, e.epochs, base, None, None) for name, e in protocol.EXPERIMENTS.items()]
+    studies = [
+        protocol.Study(tmp_path, name, e.epochs, (0,), base, None, None) for name, e in protocol.EXPERIMENTS.items()
+    ]
 
-    jobs = paper._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows], [0])
+    jobs = paper._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows])
 
     # 12 rows of Table 2, 13 more of Table 3, and both kinds of run at 5 more widths.
     assert len(jobs) == len({job.run.folder for job in jobs}) == 35
@@ -119,7 +133,7 @@ def test_a_sweep_goes_on_after_a_run_diverges(tmp_path):
 
 
 def test_report_has_the_papers_figures_and_keeps_names_as_text(make_folder, tmp_path):
-    names = ["=1+1", "<img src=x onerror=alert(1)>", "a|b [link](x)"]
+    names = ["=1+1", "007", "<img src=x onerror=alert(1)>", "a|b [link](x)"]
     folder, out = make_folder("<b>data", dict.fromkeys(names, 3)), tmp_path / "<i>out"
     options = ["--paper", "cifar100", "--image-size", 8, 8, "--epochs", 1, "--rows", "base"]
 
@@ -128,6 +142,7 @@ def test_report_has_the_papers_figures_and_keeps_names_as_text(make_folder, tmp_
     page, markdown = ((out / "report" / name).read_text() for name in ("index.html", "report.md"))
     assert not re.search("<[bi]>|<img src=x", page) and "&lt;img src=x" in page
     assert r"a\|b \[link\](x)" in markdown and r"\<img" in markdown
+    assert ",'007" in (out / "report/classes.csv").read_text()
     assert ",'=1+1" in (out / "report/classes.csv").read_text()
     assert table(out, "table3")["base"]["paper's test loss"] == "2.7846"
     assert "image size (8, 8), not (32, 32)" in page

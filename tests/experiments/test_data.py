@@ -28,7 +28,7 @@ def test_a_split_folder(make_folder):
     assert isinstance(data.train.images, np.memmap) and data.train.images.dtype == np.uint8
 
 
-@pytest.mark.parametrize("test", ["val", "validation", "Test"])
+@pytest.mark.parametrize("test", ["val", "validation", "Test", "seg_test", "eval"])
 def test_a_messy_folder_gives_the_same_data(make_folder, test):
     clean, messy = make_folder("clean", SPLIT), make_folder("my photos", SPLIT)
     for junk in (".DS_Store", "train/cat/._0.png", "train/cat/notes.txt", "train/Thumbs.db", "train/__MACOSX/cat/0.png",
@@ -47,6 +47,12 @@ def test_a_messy_folder_gives_the_same_data(make_folder, test):
     assert read(messy).fingerprint == read(clean).fingerprint
 
 
+def test_files_that_are_not_used_are_counted(make_folder, capsys):
+    data = read(make_folder("data", {"test_set": 2, "test_set/a": 1, "training_set/a": 1, "training_set/b": 1}))
+
+    assert data.classes == ("a", "b") and "Skipping 2 files" in capsys.readouterr().out
+
+
 def test_a_class_may_be_missing_from_the_test_split(make_folder):
     data = read(make_folder("data", {"train/a": 1, "train/b": 1, "train/c": 1, "test/a": 0, "test/c": 1}))
 
@@ -60,7 +66,7 @@ def test_val_beside_test_is_the_validation_split(make_folder):
 
 
 def test_a_class_called_train_is_a_class(make_folder):
-    assert read(make_folder("data", {"bus": 2, "train": 2})).classes == ("bus", "train")
+    assert read(make_folder("data", {"bus": 2, "test_tube": 2, "tram": 2, "train": 2})).classes[-2] == "train"
 
 
 def test_pixel_formats(tmp_path):
@@ -94,6 +100,8 @@ def test_resize_is_bilinear_without_antialiasing(size):
         (SPLIT | {"train/empty": 0}, {}, "train/empty holds no images"),
         (SPLIT | {"test/dog": 1}, {}, "test/dog is not in .*train"),
         ({"train/a": 1, "train/b": 1, "test": 2}, {}, "test holds no class folders"),
+        ({"train": 2, "test": 2}, {}, "train holds no class folders"),
+        ({"bus": 2, "train/steam": 1, "train/diesel": 1}, {}, "a class or the training split"),
         ({"only": 2}, {}, "at least two"),
         (SPLIT, {"test_share": 0.5}, "already split"),
         ({"a": 2, "b": 5}, {"train_per_class": 3}, "class 'a' has only 2"),

@@ -13,39 +13,51 @@ from wr_jax.experiments.model import make_network, make_optimizer, training_loss
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    import keras
+
+    def use(name):
+        keras.config.set_floatx(name)
+        keras.config.set_dtype_policy(name)
+
+    use(request.param)
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+    use("float32")
+
+
 @pytest.mark.parametrize("l1l2", [0.0, 0.001])
-def test_loss_and_20_adam_steps_match_keras(l1l2):
+def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
     from benchmarks.keras_peer import keras_network
 
     random, config, key = np.random.default_rng(0), Config(l1l2=l1l2), jax.random.key(0)
     count = 19 * 32 + 5  # The last batch is short.
     data = Split(random.integers(0, 256, (count, 21, 18, 3), "u1"), np.arange(count), random.integers(0, 10, count))
     network, theirs = make_network(config, 10), keras_network((21, 18), 10, l1l2)
-    params = steps.initial_params(network, (21, 18, 3), key)
+    first = jax.tree.map(lambda w: np.array(w, dtype), steps.initial_params(network, (21, 18, 3), key))
     for name in LAYERS:
-        theirs.get_layer(name).set_weights([params[name]["kernel"], params[name]["bias"]])
-    first, state, loss = (
-        jax.device_get(params),
-        make_optimizer(config).init(params),
-        jax.jit(training_loss, static_argnums=(0, 1)),
-    )
-    params = jax.tree.map(jax.numpy.copy, params)
+        theirs.get_layer(name).set_weights([first[name]["kernel"], first[name]["bias"]])
 
-    for start in range(0, count, 32):
-        batch = data[start : start + 32]
+    def start():
+        return jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first)
+
+    (params, state), loss = start(), jax.jit(training_loss, static_argnums=(0, 1))
+    for at in range(0, count, 32):
+        batch = data[at : at + 32]
         images = batch.images[batch.rows]
         ours = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
         theirs.reset_metrics()
         assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
         params, state = steps.train_epoch(network, config, params, state, batch, key)
-    at_once = steps.train_epoch(
-        network, config, jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first), data, key
-    )[0]
 
-    for name in LAYERS:
-        for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
-            np.testing.assert_allclose(at_once[name][leaf], expected, atol=1e-4)
-            assert np.abs(expected - first[name][leaf]).max() > 5e-4
+    # In float32, rounding can flip one ReLU, and Adam then moves a few weights by whole steps of 1e-4.
+    if dtype == "float64":
+        params = steps.train_epoch(network, config, *start(), data, key)[0]
+        for name in LAYERS:
+            for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
+                np.testing.assert_allclose(params[name][leaf], expected, atol=1e-5)
+                assert np.abs(expected - first[name][leaf]).max() > 5e-4
 
 
 def test_adam_has_its_epsilon_where_keras_has():
@@ -75,7 +87,7 @@ def test_a_real_tfds_data_set_prepared_from_local_files(tmp_path, monkeypatch):
         for label, name in enumerate(classes):
             (folder := tmp_path / "imagenette2-320" / split / name).mkdir(parents=True)
             for number in range(count):
-                Image.new("L", (40, 30), 20 * label).save(folder / f"{number}.JPEG", quality=100)
+                Image.new("L", (40, 30), 20 * label).save(folder / f"{name}_{number}.JPEG", quality=100)
 
     data = load(DataConfig("imagenette"))
 

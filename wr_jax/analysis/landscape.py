@@ -1,7 +1,8 @@
 """The loss on the plane of a trajectory's first two principal components (Figure 2 of the paper).
 
 A snapshot is a tree of arrays, which may be memory-mapped. They are read in blocks, so only a few models' worth
-of arrays is ever resident, however long the trajectory.
+of arrays is ever resident, however long the trajectory. Leaves that are not floating-point arrays take no
+part, and keep their last values.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from wr_jax._initializers import is_weight
 
 _BLOCK = 2**21  # Values read at a time, over all the snapshots.
 
@@ -27,7 +30,11 @@ class Plane(NamedTuple):
 
     def at(self, x: float, y: float) -> Any:
         """The weights at a point of the plane."""
-        return jax.tree.map(lambda o, a, b: o + float(x) * a + float(y) * b, self.origin, self.first, self.second)
+
+        def move(origin: Any, first: Any, second: Any) -> Any:
+            return origin + float(x) * first + float(y) * second if is_weight(origin) else origin
+
+        return jax.tree.map(move, self.origin, self.first, self.second)
 
 
 class Landscape(NamedTuple):
@@ -62,12 +69,14 @@ def pca_plane(snapshots: Sequence[Any]) -> Plane:
     mixtures = np.vstack(
         [np.full(len(snapshots), 1 / len(snapshots)), ((vectors - vectors.mean(0)) / variances**0.5).T]
     )
-    leaves, treedef = jax.tree.flatten(snapshots[0])
-    axes = [np.empty((3, np.size(leaf)), np.promote_types(leaf.dtype, np.float32)) for leaf in leaves]
+    leaves, treedef = jax.tree.flatten(snapshots[-1])
+    axes = {
+        at: np.empty((3, w.size), np.promote_types(w.dtype, np.float32)) for at, w in enumerate(leaves) if is_weight(w)
+    }
     for at, columns, block in _blocks(snapshots):
         axes[at][:, columns] = mixtures @ block
     origin, first, second = (
-        treedef.unflatten(axis[row].reshape(leaf.shape) for axis, leaf in zip(axes, leaves, strict=True))
+        treedef.unflatten(axes[at][row].reshape(leaf.shape) if at in axes else leaf for at, leaf in enumerate(leaves))
         for row in range(3)
     )
     return Plane(origin, first, second, variances / np.trace(gram))
@@ -113,6 +122,6 @@ def _blocks(snapshots: Sequence[Any]) -> Iterator[tuple[int, slice, np.ndarray]]
     width = max(1, _BLOCK // len(snapshots))
     for at, leaves in enumerate(zip(*map(jax.tree.leaves, snapshots), strict=True)):
         flat = [np.asarray(leaf).reshape(-1) for leaf in leaves]
-        for start in range(0, flat[0].size, width):
+        for start in range(0, flat[0].size if is_weight(leaves[0]) else 0, width):
             columns = slice(start, start + width)
             yield at, columns, np.array([values[columns] for values in flat], np.float64)

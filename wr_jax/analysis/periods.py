@@ -15,7 +15,7 @@ def split_periods(losses: ArrayLike, *, min_drop: float | None = None) -> list[n
     Args:
         losses: One value per epoch.
         min_drop: The least fall, from one epoch to the next, that is sharp. By default 8 times the median
-            change: over 5 standard deviations of normal noise.
+            change, overall or in the 21 epochs around it, whichever is more: over 5 standard deviations of noise.
 
     Examples:
         >>> split_periods([9, 1, 2, 3, 1, 2], min_drop=1.5)
@@ -27,7 +27,9 @@ def split_periods(losses: ArrayLike, *, min_drop: float | None = None) -> list[n
     if len(curve) < 2:
         return []
     changes = np.diff(curve)
-    sharp = -changes > (8 * np.median(np.abs(changes)) if min_drop is None else min_drop)
+    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(np.abs(changes), 10, "reflect"), 21)
+    usual = np.maximum(np.median(nearby, axis=1), np.median(np.abs(changes)))
+    sharp = -changes > (8 * usual if min_drop is None else min_drop)
     feet = np.flatnonzero(sharp & ~np.append(sharp[1:], False)) + 1
     return np.split(curve, feet)[1:]
 

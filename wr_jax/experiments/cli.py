@@ -36,6 +36,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     from wr_jax.experiments.progress import summary, train_with_progress
 
     require(epochs >= 1, "epochs", epochs, "at least 1")
+    data.refuse_inside(out)
     dataset = load(data)
     console.print(dataset.summary())
     history = train_with_progress(config, dataset, out, epochs, print_epochs=True)
@@ -67,6 +68,7 @@ def reproduce(
     """
     from wr_jax.experiments.paper import reproduce
 
+    data.refuse_inside(out)
     base = Config(learning_rate=learning_rate, batch_size=batch_size)
     reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 Paper = Literal["cifar100", "caltech101", "imagenette"]
@@ -47,7 +48,7 @@ class DataConfig:
         require(size is None or 1 <= min(size) <= max(size) <= 1024, "image_size", size, "from 1 to 1024 a side")
         require(share is None or 0 < share < 1, "test_share", share, "between 0 and 1")
         require(count is None or count >= 1, "train_per_class", count, "at least 1")
-        require(self.split_seed >= 0, "split_seed", self.split_seed, "at least 0")
+        require(0 <= self.split_seed < 2**31, "split_seed", self.split_seed, "from 0 to 2**31 - 1")
         require(0 <= self.label_noise <= 1, "label_noise", self.label_noise, "from 0 to 1")
         if len(self.split_options) > 1:
             raise UserError(f"{' and '.join(self.split_options)} each choose the split. Give one of them.")
@@ -59,6 +60,11 @@ class DataConfig:
         """The options given that choose a split."""
         names = ("test_share", "train_per_class", "train_list")
         return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+
+    def refuse_inside(self, out: Path) -> None:
+        """Results inside the data would be read as a class the next time."""
+        if self.data not in (*PAPER_SIZES, "digits") and out.resolve().is_relative_to(Path(self.data).resolve()):
+            raise UserError(f"--out {out} is inside --data {self.data}. Choose a folder outside it.")
 
     @property
     def published_as(self) -> str | None:
@@ -112,6 +118,10 @@ class Config:
                 require(0 <= value < math.inf, name, value, "at least 0, and finite")
         require(0 < self.learning_rate < math.inf, "learning_rate", self.learning_rate, "above 0, and finite")
         require(0 < self.validation_share < 1, "validation_share", self.validation_share, "between 0 and 1")
+        if not self.reset and (self.every != 1 or self.stop_epoch is not None):
+            raise UserError("--every and --stop-epoch time the resets, so they need --reset.")
+        if not self.patience and self.validation_share != Config.validation_share:
+            raise UserError("--validation-share is for early stopping, so it needs --patience.")
         # One spelling for one configuration.
         object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
 

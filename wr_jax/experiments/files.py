@@ -25,7 +25,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 def remove_partials(folder: Path) -> None:
     """Clears what killed writers left. The caller holds the folder's lock."""
-    for path in folder.rglob(".*.partial"):
+    for path in folder.glob(".*.partial"):
         path.unlink()
 
 

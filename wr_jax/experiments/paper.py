@@ -52,13 +52,13 @@ def reproduce(
     facts = facts_of(dataset)
     if any((old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()):
         raise UserError(f"{out} holds experiments with other data or settings. Choose another --out.")
-    studies = [Study(out, name, epochs or EXPERIMENTS[name].epochs, base, data, facts) for name in names]
+    studies = [Study(out, name, epochs or EXPERIMENTS[name].epochs, tuple(seeds), base, data, facts) for name in names]
     for study in studies:
         study.save()
         if departures := study.departures():
             console.print(f"{study.name} departs from the paper: {'; '.join(departures)}.")
 
-    jobs = _jobs(studies, rows or known, seeds)[part - 1 :: parts]
+    jobs = _jobs(studies, rows or known)[part - 1 :: parts]
     for number, job in enumerate(jobs, 1):
         try:
             outcome = summary(_carry_out(job, dataset))
@@ -68,12 +68,12 @@ def reproduce(
     console.print(f"Saved {write_report(out)}")
 
 
-def _jobs(studies: Sequence[Study], rows: Sequence[str], seeds: Sequence[int]) -> list[_Job]:
+def _jobs(studies: Sequence[Study], rows: Sequence[str]) -> list[_Job]:
     """One job for each configuration, as long as the longest study that has it."""
     jobs: dict[Config, _Job] = {}
     for study in studies:
         for row in (row for row in EXPERIMENTS[study.name].rows if row in rows):
-            for seed in seeds[:1] if study.name in ("figure2", "figure3") else seeds:
+            for seed in study.seeds[:1] if study.name in ("figure2", "figure3") else study.seeds:
                 config = study.config(row, seed)
                 job = jobs.setdefault(config, _Job(config, study.run(row, seed)))
                 job.epochs = max(job.epochs, study.epochs)
@@ -87,7 +87,7 @@ def _carry_out(job: _Job, data: Dataset) -> History:
     wanted = {epoch for study in analyses for epoch in snapshots_for(study)}
     history = train_with_progress(job.config, data, run.folder, job.epochs, snapshots=wanted)
     analyses = [study for study in analyses if len(history) - diverged(history) >= study.epochs]
-    if not analyses:
+    if not wanted:
         return history
 
     with run.writing(job.config, data.config, facts_of(data)):
@@ -97,8 +97,10 @@ def _carry_out(job: _Job, data: Dataset) -> History:
             source = replay
             if any(epoch <= len(replay.history()) and not replay.snapshot(epoch).exists() for epoch in wanted):
                 shutil.rmtree(replay.folder)
-            train_with_progress(job.config, data, replay.folder, max(wanted), snapshots=wanted)
+            train_with_progress(
+                job.config, data, replay.folder, max(study.epochs for study in analyses), snapshots=wanted
+            )
         for study in analyses:
             write_json(study.analysis(run), {"format": FORMAT, **analyse(study, source, data)})
-        shutil.rmtree(run.folder / "snapshots")  # They can be 10 GB, and can be made again.
+        shutil.rmtree(run.folder / "snapshots", ignore_errors=True)  # They can be 10 GB, and can be made again.
     return history

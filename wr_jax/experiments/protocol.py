@@ -79,6 +79,7 @@ class Study:
     folder: Path
     name: str
     epochs: int
+    seeds: tuple[int, ...]
     base: Config
     data: DataConfig
     facts: DataFacts
@@ -104,10 +105,16 @@ class Study:
         """Where the result that this study derives from a run's weights is kept."""
         return run.folder / f"{self.name}-{self.epochs}.json"
 
+    def analysed(self, run: Run) -> dict[int, Path]:
+        """The results that there are, by epoch."""
+        return {int(path.stem.partition("-")[2]): path for path in run.folder.glob(f"{self.name}-*[0-9].json")}
+
     def save(self) -> None:
-        """Tells the report what was asked for."""
+        """Tells the report what was asked for, now or before: a quick trial must not cut a long sweep short."""
+        before = read_studies(self.folder).get(self.name, self)
+        asked = {"epochs": max(self.epochs, before.epochs), "seeds": sorted({*self.seeds, *before.seeds})}
         parts = {name: dataclasses.asdict(getattr(self, name)) for name in ("base", "data", "facts")}
-        write_json(self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, "epochs": self.epochs, **parts})
+        write_json(self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, **asked, **parts})
 
     def departures(self) -> list[str]:
         """How this differs from the paper."""
@@ -137,5 +144,7 @@ def read_studies(folder: Path) -> dict[str, Study]:
         if (path := folder / "studies" / f"{name}.json").exists():
             record = read_versioned(path)
             kinds = {"base": Config, "data": DataConfig, "facts": DataFacts}
-            studies[name] = Study(folder, name, record["epochs"], *(from_json(kinds[k], record[k]) for k in kinds))
+            studies[name] = Study(
+                folder, name, record["epochs"], tuple(record["seeds"]), *(from_json(kinds[k], record[k]) for k in kinds)
+            )
     return studies

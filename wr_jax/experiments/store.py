@@ -98,6 +98,8 @@ class Run:
         changes = [f"{name} was {old[name]} and is now {new[name]}" for name in new if old[name] != new[name]]
         if self.facts.fingerprint != facts.fingerprint:
             changes.append("the images, their size, labels or split differ")
+        elif self.facts.classes != facts.classes:
+            changes.append("the classes have other names")
         elif config.patience and self.data.split_seed != data.split_seed:
             changes.append("the validation split differs")
         if changes:
@@ -133,7 +135,7 @@ class Run:
         """The checkpoint's arrays at the paths of `like`, and its history."""
         path = self.folder / "checkpoint.npz"
         try:
-            with np.load(path) as saved:
+            with path.open("rb") as file, np.load(file) as saved:
                 leaves = [saved[name] for name in paths_of(like)]
                 return jax.tree.structure(like).unflatten(leaves), _parse(saved["history"].item())
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
@@ -168,7 +170,10 @@ def best(history: History, column: str) -> dict[str, float] | None:
 
 def _parse(text: str) -> History:
     rows = csv.DictReader(io.StringIO(text))
-    return [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]
+    history = [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]
+    if not history or not {"train_loss", "test_loss", "test_accuracy"} <= set(history[0]):
+        raise ValueError("rows or columns are missing")
+    return history
 
 
 def _versions() -> dict[str, str]:

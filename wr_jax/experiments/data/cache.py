@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,7 +31,7 @@ def cached(source: str, stamp: str, count: int, examples: Callable[[], Iterable[
     index, pixels = folder / "index.json", folder / "pixels.uint8"
     with filelock.FileLock(folder / ".lock"):
         entry = json.loads(index.read_bytes()) if index.exists() and pixels.exists() else {}
-        if entry.get("stamp") != stamp:
+        if entry.get("stamp") != stamp or pixels.stat().st_size != count * math.prod(entry["shape"]):
             index.unlink(missing_ok=True)
             remove_partials(folder)
             digest, labels, shape = hashlib.sha256(), [], ()

@@ -48,7 +48,8 @@ class Dataset:
         """Its sizes, in a sentence."""
         height, width = self.train.images.shape[1:3]
         counts = f"{len(self.train):,} training and {len(self.test):,} test images"
-        return f"{self.config.data}: {counts} of {height} x {width} pixels, in {len(self.classes)} classes."
+        names = ", ".join(self.classes[:3]) + ", ..." * (len(self.classes) > 3)
+        return f"{self.config.data}: {counts} of {height} x {width} pixels, in {len(self.classes)} classes ({names})."
 
     def with_validation(self, share: float) -> "Dataset":
         """With its own validation split, or else with `share` of each class moved there from training."""

@@ -13,7 +13,7 @@ Size = tuple[int, int]  # Height, width.
 
 MAX_PIXELS = 64_000_000
 # HEIC is listed, though Pillow cannot read it, so that such a photo is refused and not skipped.
-SUFFIXES = tuple(f".{s}" for s in "jpg jpeg jfif png bmp gif webp avif tif tiff ppm pgm heic heif".split())  # noqa: SIM905
+SUFFIXES = tuple(f".{s}" for s in "jpg jpeg jpe jfif jp2 png bmp gif webp avif tif tiff ppm pgm pnm heic heif".split())  # noqa: SIM905
 
 
 def decode(path: str, size: Size) -> np.ndarray:
@@ -59,5 +59,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
             yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise UserError(f"{path} cannot be read as an image ({error}). Convert or remove it.") from None

@@ -14,6 +14,10 @@ def write_report(folder: Path) -> Path:
     found = sorted(path.parent for path in folder.rglob("config.json") if (path.parent / "history.csv").exists())
     runs = [Run(path) for path in found if "snapshots" not in path.relative_to(folder).parts]
     studies = read_studies(folder)
+    if not studies and (inner := next(folder.glob("*/studies"), None)):
+        raise UserError(
+            f"{folder} holds whole experiments, such as {inner.parent}. Report on each, or merge them by copying."
+        )
     if not runs and not studies:
         raise UserError(f"{folder} holds no runs. Give the --out folder of `wr-jax reproduce` or `wr-jax train`.")
     if len({study.facts.fingerprint for study in studies.values()}) > 1:

@@ -23,6 +23,10 @@ th, td { padding: .2rem .7rem; border-bottom: 1px solid #ddd; text-align: left }
 """
 
 
+class Name(str):
+    """A name that the user chose."""
+
+
 class Table(NamedTuple):
     """Rows that all have the same columns. `name` names its file."""
 
@@ -104,8 +108,8 @@ def _shown(cell: Cell) -> str:
 
 
 def _spreadsheet(cell: Cell) -> Cell:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+    """A leading apostrophe keeps a spreadsheet from reading a name as a formula, a number or a date."""
+    return f"'{cell}" if isinstance(cell, Name) and re.match(r"[\s=+\-@\d]|\.\d", cell) else cell
 
 
 def _markdown(text: str) -> str:

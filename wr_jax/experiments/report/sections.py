@@ -17,7 +17,7 @@ from wr_jax.experiments.protocol import (
     Study,
     published,
 )
-from wr_jax.experiments.report.document import Cell, Picture, Section, Table
+from wr_jax.experiments.report.document import Cell, Name, Picture, Section, Table
 from wr_jax.experiments.store import History, Run, best, diverged, read_versioned
 
 Parts = Iterator[str | Table | Picture]
@@ -25,8 +25,9 @@ Parts = Iterator[str | Table | Picture]
 _NOT_RUN = "not run"
 _LOSSES = ("train_loss", "test_loss")
 _PICKED = (
-    "Each figure is the lowest test loss, with the train loss of that epoch: the mean over the seeds, and sd, their "
-    "sample standard deviation. As in the paper, the epoch is picked by test loss, which flatters every row."
+    "Each figure is the lowest test loss, with the train loss of that epoch: the mean over the seeds that got "
+    "furthest, and their sample standard deviation (sd). As in the paper, the epoch is picked by test loss, which "
+    "flatters every row."
 )
 
 
@@ -53,7 +54,7 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
         by = "validation" if run.config.patience else "test"
         lowest = best(history, f"{by}_loss") or {}
         rows.append(
-            {"run": name, "epochs": len(history), "picked by": by, "best epoch": lowest.get("epoch")}
+            {"run": Name(name), "epochs": len(history), "picked by": by, "best epoch": lowest.get("epoch")}
             | {_words(column): lowest.get(column) for column in (*_LOSSES, "test_accuracy")}
             | {"final test loss": history[-1]["test_loss"], "note": "diverged" if diverged(history) else None}
         )
@@ -69,7 +70,9 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
         parts.append(
             f"{run.data.data}: {facts.train} training and {facts.test} test images of {height} x {width}. {versions}."
         )
-        classes += [{"data": run.data.data, "label": at, "class": name} for at, name in enumerate(facts.classes)]
+        classes += [
+            {"data": Name(run.data.data), "label": at, "class": Name(name)} for at, name in enumerate(facts.classes)
+        ]
     yield Section("Data", [*parts, Table("classes", classes)])
 
 
@@ -122,7 +125,7 @@ def _figure3(study: Study) -> Parts:
         for row, saved in found.items()
         for layer, arrays in saved["histograms"].items()
     }
-    yield f"The kernels after {study.epochs} epochs, before the next reset."
+    yield "The kernels at the end of an epoch, before the next reset."
     yield Picture("figure3", plots.plot_histograms(histograms))
     yield "Their mean and variance around one reset at rate 0.5: predicted by Equations 2 and 4, and measured."
     rows = []
@@ -162,7 +165,7 @@ def _by_width(study: Study) -> Parts:
 def _result(study: Study, row: str) -> dict[str, Cell]:
     """A row's losses beside the paper's. Runs that diverged count up to their last finite epoch."""
     histories = _histories(study, row)
-    picked = [lowest for history in histories.values() if (lowest := best(history, "test_loss"))]
+    picked = [lowest for history in _longest([*histories.values()]) if (lowest := best(history, "test_loss"))]
     cells: dict[str, Cell] = {"row": row}
     for column, paper in zip(_LOSSES, published(study.data.published_as, row), strict=True):
         values, name = [epoch[column] for epoch in picked], _words(column)
@@ -176,6 +179,7 @@ def _result(study: Study, row: str) -> dict[str, Cell]:
         for seed, h in histories.items()
         if diverged(h) or len(h) < study.epochs
     ]
+    notes += [f"seed {seed} {_NOT_RUN}" for seed in study.seeds if histories and seed not in histories]
     epochs = " ".join(str(epoch["epoch"]) for epoch in picked)
     return cells | {
         "best epochs": epochs or None,
@@ -198,25 +202,31 @@ def _histories(study: Study, row: str) -> dict[int, History]:
 
 
 def _analyses(study: Study) -> Generator[str, None, dict[str, Any]]:
-    """Returns each row's saved result, and says which rows have none."""
+    """Returns the latest saved result of each run, by title, and says which rows have none."""
     found = {}
     for row in EXPERIMENTS[study.name].rows:
-        if path := next((study.analysis(run) for run in _runs(study, row) if study.analysis(run).exists()), None):
-            found[row] = read_versioned(path)
-        else:
+        saved = {run.config.seed: max(paths.items()) for run in _runs(study, row) if (paths := study.analysed(run))}
+        found |= {f"{row}, seed {seed}, epoch {epoch}": read_versioned(path) for seed, (epoch, path) in saved.items()}
+        if not saved:
             yield f"{row}: {'diverged' if any(map(diverged, _histories(study, row).values())) else _NOT_RUN}"
     return found
 
 
 def _panels(histories: Mapping[str, Sequence[History]]) -> dict[str, dict[str, Any]]:
-    """The loss curves of each row's seeds, as far as all of them go."""
+    """The loss curves of each row's longest seeds."""
     return {
         _words(column): {
-            name: [[epoch[column] for epoch in history[: min(map(len, seeds))]] for history in seeds]
+            name: [[epoch[column] for epoch in history] for history in _longest(seeds)]
             for name, seeds in histories.items()
         }
         for column in _LOSSES
     }
+
+
+def _longest(histories: Sequence[History]) -> list[History]:
+    """Seeds that are still on their way do not count beside those that are further. Diverged ones are done."""
+    furthest = max((len(history) for history in histories if not diverged(history)), default=0)
+    return [history for history in histories if len(history) == furthest or diverged(history)]
 
 
 def _words(column: str) -> str:
