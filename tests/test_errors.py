@@ -37,6 +37,7 @@ FORMS = {
         (RATES, wr.from_init(lambda key: {"params": network()}), "no array at 'head/bias'.*'params/head/bias'"),
         (RATES, wr.from_init(lambda key: jax.tree.map(jnp.transpose, network())), "from_init.*'head/kernel'"),
         (RATES, wr.from_params({"head": network()["body"]}), r"from_params.*\(16,\) for 'head/bias'"),
+        (RATES, wr.from_init(lambda key: wr.reset(network(), KEY, 1.0, HE)), "ignores its key"),
         (RATES, wr.he_normal, "Call it"),
         (RATES, jax.nn.initializers.normal, "Call it"),
         (RATES, lambda key: network(), "wrap it in `wr.from_init`"),

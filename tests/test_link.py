@@ -135,6 +135,64 @@ def test_a_projection_is_not_taken_for_a_fault(project):
     assert state[1].epoch == 50
 
 
+@pytest.mark.parametrize(
+    "project",
+    [
+        lambda w: w * (np.arange(w.size).reshape(w.shape) % 3 == 0),
+        lambda w: w - w.mean(0),
+        lambda w: w / jnp.linalg.norm(w, axis=0),
+    ],
+    ids=["pruning", "centring", "unit columns"],
+)
+@pytest.mark.parametrize(("rate", "init"), [(1.0, wr.from_params(network())), (0.04, HE)], ids=["rewinding", "sparse"])
+def test_nor_is_one_that_takes_stored_values_back_or_meets_few_probes(project, rate, init):
+    _, state = run(optax.chain(optax.adam(1e-3), link({"head": rate}, init)), 150, after=each_kernel(project))
+
+    assert state[1].epoch == 50
+
+
+def test_scaling_the_updates_by_hand_is_caught():
+    tx, params = link(), network()
+    state = tx.init(params)
+
+    with pytest.raises(Exception, match="did not reach the weights"):
+        for _ in range(5):
+            updates, state = jax.block_until_ready(tx.update(network(), state, params))
+            params = jax.tree.map(lambda w, u: w - 0.1 * u, params, updates)
+
+
+def test_inside_flatten_it_is_refused():
+    with pytest.raises(ValueError, match=r"inside `optax.flatten`"):
+        run(optax.flatten(optax.chain(SGD, link(1.0))), 1)
+
+
+def test_an_epoch_of_one_update_is_caught():
+    with pytest.raises(Exception, match="never train"):
+        run(optax.chain(SGD, link(steps_per_epoch=None)), 3, extra=lambda step: {"epoch": step})
+
+
+def test_a_layer_may_be_frozen_while_its_rate_is_zero():
+    frozen = optax.partition({"body": ADAM, "head": optax.set_to_zero()}, LABELS)
+    tx = optax.chain(frozen, link({"head": lambda epoch: 0.5 * (epoch >= 3)}))
+    history, state = run(tx, 9)
+
+    with pytest.raises(Exception, match="frozen"):
+        jax.block_until_ready(make_step(tx)(history[-1], state))
+
+
+def test_mixed_precision():
+    narrow = optax.stateless(lambda updates, _: optax.tree.cast(updates, jnp.bfloat16))
+    guarded = optax.apply_if_finite(optax.chain(SGD, link(RATES, ZEROS, steps_per_epoch=None)), 3)
+
+    assert resets_in(run(optax.chain(SGD, narrow, link(RATES, ZEROS)), 5)[0]) == [3]
+    assert resets_in(run(guarded, 5, network(jnp.bfloat16), extra=lambda step: {"epoch": step // 3})[0]) == [3]
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert resets_in(run(optax.chain(SGD, link(RATES, ZEROS)), 5)[0]) == [3]
+
+
 def test_check_false_lets_anything_through():
     history, _ = run(optax.chain(link(RATES, ZEROS, check=False), ADAM), 8)
 
@@ -147,6 +205,9 @@ def test_check_false_lets_anything_through():
         (optax.contrib.schedule_free_adamw(1e-2), "schedule-free"),
         (optax.contrib.cocob(), "cocob"),
         (optax.contrib.mechanize(ADAM), "mechanize"),
+        (optax.contrib.madgrad(1e-3), "madgrad"),
+        (optax.contrib.sam(SGD, SGD, sync_period=5), "sam"),
+        (optax.flatten(optax.contrib.cocob()), "cocob"),
         (optax.contrib.dog(), "dog"),
         (optax.contrib.dowg(), "dowg"),
         (optax.contrib.prodigy(), "prodigy"),

@@ -159,7 +159,7 @@ def test_vmap_over_steps_keeps_the_branch_and_resets_only_the_due_lanes():
     assert "stablehlo.case" in jax.jit(lanes).lower(jnp.arange(5)).as_text()
 
 
-@pytest.mark.parametrize("kind", [int, np.int64, jnp.int32])
+@pytest.mark.parametrize("kind", [int, np.int64, jnp.int32, jnp.int16])
 def test_timing_rules(kind):
     def is_reset(step):
         timing = {"steps_per_epoch": 2, "every": 2, "stop_epoch": 6}

@@ -123,3 +123,26 @@ def test_until_the_first_reset_it_is_the_optimizer():
     )
 
     chex.assert_trees_all_close(ours, plain, atol=1e-7)
+
+
+def test_state_is_matched_to_leaves_whatever_their_names_and_dtypes():
+    params = {"b2": jnp.ones(3), "w": jnp.ones((3, 3), jnp.float16), "inner": {"w": jnp.ones((3, 3), jnp.bfloat16)}}
+    by_dtype = {
+        "float32": optax.inject_hyperparams(optax.adam)(0.1),
+        "float16": optax.lion(0.1),
+        "bfloat16": optax.sm3(0.1),
+    }
+    optimizer = optax.partition(by_dtype, lambda tree: jax.tree.map(lambda w: w.dtype.name, tree))
+    ours = link({"b2": 1.0, "w": 1.0}, wr.from_params(params), steps_per_epoch=2, check=False)
+    tx = wr.with_restart(optimizer, ours)
+
+    state, update = tx.init(params), jax.jit(tx.update)
+    for _ in range(3):
+        state = update(params, state, params)[1]
+
+    assert not any(
+        mu.any()
+        for _, tree in optax.tree.get_all_with_path(state[0].inner_states["float32"], "mu")
+        for mu in jax.tree.leaves(tree)
+    )
+    assert not optax.tree.get(state[0].inner_states["float16"], "mu")["w"].any()

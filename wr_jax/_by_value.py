@@ -5,6 +5,8 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 
 class ByValue:
     """A function that equals another when both must behave alike.
@@ -34,6 +36,8 @@ def _key(value: Any) -> Hashable:
         return kind, _key(value.func), _key(value.args), _key(value.keywords)
     if kind is tuple or kind is list:
         return kind, *map(_key, value)
+    if kind is np.ndarray:  # It may change in place.
+        return kind, value.shape, value.dtype, value.tobytes()
     if kind is dict:
         return kind, *map(_key, value.items())
     try:

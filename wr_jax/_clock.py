@@ -39,7 +39,7 @@ class Clock(NamedTuple):
             due = (step > 0) & (told > epoch) & self.is_due(told)
             return told, due, told, jnp.where(told == epoch, jnp.minimum(step, _INT32_MAX - 1) + 1, 1)
         last = step >= self.steps_per_epoch - 1
-        return epoch, (step == 0) & self.is_due(epoch), epoch + last, jnp.where(last, 0, step + 1)
+        return epoch, (step == 0) & self.is_due(epoch), jnp.where(last, epoch + 1, epoch), jnp.where(last, 0, step + 1)
 
 
 def make_clock(steps_per_epoch: Any, every: Any, stop_epoch: Any) -> Clock:

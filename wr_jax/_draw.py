@@ -73,13 +73,18 @@ def _rehearsal(plan: Plan, values: Values, old: Sequence[Any]) -> Any:
     return draw_masks(plan, values, old, key, jnp.int32(1)), draw_fresh(plan, values, old, key)
 
 
+def wide(dtype: Any) -> Any:
+    """`dtype`, or float32 if that is wider."""
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
 def _call(leaf: Leaf, dtype: Any, words: jax.Array) -> jax.Array:
     assert isinstance(leaf.source, ByValue)
     init = leaf.source.fn
     _check_signature(init, leaf.path)
     # Drawn in bfloat16 itself, He's initializer has only 128 distinct values.
-    wide = dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
-    fresh = init(_random.fused_key(_random.named(words, leaf.path)), leaf.shape, wide)
+    fresh = init(_random.fused_key(_random.named(words, leaf.path)), leaf.shape, wide(dtype))
+    fresh = fresh.unbox() if hasattr(fresh, "unbox") else fresh  # From `nn.with_partitioning`.
     check_fresh_shape("The initializer", jnp.shape(fresh), leaf.path, leaf.shape)
     return jnp.asarray(fresh)
 
@@ -103,6 +108,17 @@ def _generate(init: FromInit, leaves: Sequence[Leaf], old: list[Any], words: jax
     """Runs a model's own initialisation. `jit` drops the layers that are not among `leaves`."""
 
     def run(key: jax.Array) -> list[Any]:
+        jaxpr = select.trace(key).jaxpr.jaxpr
+        uses_key = any(var is jaxpr.invars[0] for equation in jaxpr.eqns for var in equation.invars)
+        if not uses_key and "random_bits" in str(jaxpr):
+            raise ValueError(
+                "The function of `from_init` ignores its key, so every reset would repeat one draw. Pass that key to "
+                "the model. To return to fixed values, use `wr.from_params`."
+            )
+        return select(key)
+
+    @jax.jit
+    def select(key: jax.Array) -> list[Any]:
         tree = init.init.fn(key)
         arrays = {path: x for path, x in zip(paths_of(tree), jax.tree.leaves(tree), strict=True) if is_weight(x)}
         for leaf in leaves:

@@ -65,6 +65,12 @@ def find_slots(plan: Plan, treedef: Any) -> tuple[Slot, ...]:
 def refuse_unknown(plan: Plan, state: Any) -> None:
     """Raises if `state` holds history of a selected leaf that `find_slots` would miss."""
     if _is_known(state):
+        fields = (getattr(state, field) for field in _FIELDS[type(state).__name__])
+        if not {path for field in fields for path in paths_of(field)} <= set(plan.paths):
+            raise ValueError(
+                f"`with_restart` cannot match this {type(state).__name__} to the weights: a wrapper such as "
+                "`optax.flatten` has reshaped them. Remove the wrapper."
+            )
         return
     if isinstance(state, optax.MultiStepsState | optax.ConditionallyTransformState):
         raise ValueError(
@@ -82,19 +88,19 @@ def refuse_unknown(plan: Plan, state: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def measure(optimizer: Any, plan: Plan, shapes: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+def measure(optimizer: Any, plan: Plan, like: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     """For each slot, its initial value and its decay per step (Adam's `b2`).
 
     optax keeps both in closures. So we watch the optimizer take a step, on one weight per leaf.
     """
 
-    def filled(value: float, full_size: bool) -> Any:
-        arrays = (jnp.full(shape if full_size else (1,) * len(shape), value, jnp.float32) for shape in shapes)
-        return plan.treedef.unflatten(arrays)
+    def filled(value: float, real: bool) -> Any:
+        specs = ((shape, dtype) if real else ((1,) * len(shape), jnp.float32) for shape, dtype in like)
+        return plan.treedef.unflatten(jnp.full(shape, value, dtype) for shape, dtype in specs)
 
-    # A mask or a partition might go by size.
-    small, large = (jax.tree.structure(optimizer.init(filled(0, full_size))) for full_size in (False, True))
-    params, ones = filled(0, small != large), filled(1, small != large)
+    # A mask or a partition might go by size or by dtype.
+    small, real = (jax.tree.structure(optimizer.init(filled(0, real))) for real in (False, True))
+    params, ones = filled(0, small != real), filled(1, small != real)
     flat, treedef = jax.tree.flatten(optimizer.init(params))
     slots = find_slots(plan, treedef)
 

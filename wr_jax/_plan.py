@@ -121,7 +121,7 @@ def make_plan(
             if not initializer_of[position]:
                 raise ValueError(
                     f"`rates` selects {path!r}, but `initializers` has no pattern for it. "
-                    "Add one, or give the leaf a plain rate of 0."
+                    "Add one, or give the leaf a plain rate of 0, not a traced one."
                 )
             first, *rivals = initializer_of[position]
             ties += [Tie("initializers", first, rival, path) for rival in rivals]

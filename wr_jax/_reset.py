@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wr_jax._clock import Clock, check_counter, make_clock, when
 from wr_jax._draw import draw_fresh, draw_masks, rehearse
@@ -104,6 +105,8 @@ def reset_if_due(
     check_counter("step", step)
     plan, values, flat = Settings(rates, initializers, scheduled=True).plan(params)
     old = plan.pick(flat)
+    if isinstance(step, jax.Array | np.generic) and step.dtype.itemsize < 4:
+        step = step.astype(jnp.int32)
     epoch, within = step // clock.steps_per_epoch, step % clock.steps_per_epoch
     if isinstance(step, jax.Array) or (within == 0 and clock.is_due(epoch)):
         return plan.merge(flat, _reset_if_due(plan, clock, values, old, key, epoch, within))

@@ -70,7 +70,7 @@ def with_restart(
         history, treedef = jax.tree.flatten(inner)
         slots = _debiased(find_slots(plan, treedef))
         born = tuple(jnp.zeros_like(history[slot.position], jnp.int32) for slot in slots.values())
-        initial, decay = measure(optimizer, plan, tuple(map(jnp.shape, flat)))
+        initial, decay = measure(optimizer, plan, tuple((jnp.shape(w), jnp.result_type(w)) for w in flat))
         return RestartState(inner, link_state, initial, decay, born, jnp.zeros((), bool))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, RestartState]:

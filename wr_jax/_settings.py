@@ -75,7 +75,7 @@ def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
                 f"a schedule; here, pass its value. {_ORDER}"
             )
         return ByValue(rate)
-    parts = rate if isinstance(rate, list | tuple) else [rate]
+    parts = jax.tree.leaves(rate) if isinstance(rate, list | tuple) else [rate]
     if not all(map(_is_numeric, parts)):
         raise TypeError(f"{where} must be a number, an array or a mapping, not {_show(rate)}. {_ORDER}")
     if any(isinstance(part, Tracer) for part in parts):

@@ -12,9 +12,9 @@ import optax
 
 from wr_jax import _watch
 from wr_jax._clock import Clock, check_counter, make_clock, when
-from wr_jax._draw import draw_fresh, draw_masks, rehearse
+from wr_jax._draw import draw_fresh, draw_masks, rate_of, rehearse, wide
 from wr_jax._initializers import is_weight
-from wr_jax._neighbours import check_neighbours
+from wr_jax._neighbours import Place, find_place
 from wr_jax._plan import Plan
 from wr_jax._random import as_key
 from wr_jax._settings import Initializers, Rates, Settings, Values
@@ -149,8 +149,7 @@ class Link:
                     "`tx.update(grads, opt_state, params, epoch=epoch)`."
                 )
             check_counter("epoch", told)
-        if self.check:
-            check_neighbours(plan, counts_steps=told is None)
+        place = find_place(plan, state, counts_steps=told is None, check=self.check)
         flat_updates = plan.treedef.flatten_up_to(updates)
         steps = plan.pick(flat_updates)
         for leaf, step in zip(plan.leaves, steps, strict=True):
@@ -159,7 +158,7 @@ class Link:
         selected = {leaf.position for leaf in plan.leaves}
         others = [w for at, w in enumerate(flat) if self.check and at not in selected and is_weight(w)]
         key = None if extra.get("rng") is None else as_key(extra["rng"])
-        static = _Static(plan, self.clock, self.key_impl, self.check)
+        static = _Static(plan, self.clock, self.key_impl, self.check, place)
         arrays = values.rates, plan.pick(flat), others, key, told
         steps, new_state, carry = _update(static, steps, state, on_reset, carry, *arrays)
         return plan.merge(flat_updates, steps), new_state._replace(stored=state.stored), carry
@@ -170,6 +169,7 @@ class _Static(NamedTuple):
     clock: Clock
     key_impl: Any
     check: bool
+    place: Place
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -185,12 +185,15 @@ def _update(
     key: Any,
     told: Any,
 ) -> tuple[list[Any], WeightsResetState, Any]:
-    plan, clock, key_impl, check = static
+    plan, clock, key_impl, check, place = static
     epoch, due, next_epoch, next_step = clock.tick(state.epoch, state.step, told)
     values = Values(rates, tuple(state.stored))
-    dtypes = [_update_dtype(plan, step) for step in steps]
-    widened = sum(dtype != step.dtype for dtype, step in zip(dtypes, steps, strict=True))
-    steps = [step.astype(dtype) for dtype, step in zip(dtypes, steps, strict=True)]
+    widened = 0
+    # In bfloat16, `old + (fresh - old)` keeps the rounding error of `old`. So updates are at least float32, and
+    # `optax.apply_updates` casts the sum back. Equinox's does not.
+    if not place.fixed_dtypes and not _is_equinox(plan.treedef):
+        widened = sum(w.dtype != wide(w.dtype) and s.dtype != wide(s.dtype) for w, s in zip(old, steps, strict=True))
+        steps = [step.astype(wide(step.dtype)) for step in steps]
 
     def reset(operands: Any) -> Any:
         steps, watch, carry = operands
@@ -199,7 +202,7 @@ def _update(
         masks = [mask & due for mask in draw_masks(plan, values, old, epoch_key, epoch)]
         fresh = draw_fresh(plan, values, old, epoch_key)
         jumps = [
-            jnp.where(mask, (xi.astype(_wide(w)) - w.astype(_wide(w))).astype(step.dtype), step)
+            jnp.where(mask, (xi.astype(wide(w.dtype)) - w.astype(wide(w.dtype))).astype(step.dtype), step)
             for mask, xi, w, step in zip(masks, fresh, old, steps, strict=True)
         ]
         if check:
@@ -207,7 +210,8 @@ def _update(
         return jumps, watch, on_reset(masks, carry) if on_reset else carry
 
     def inspect(watch: _watch.Watch) -> _watch.Watch:
-        return _watch.inspect(plan, watch, due, old, others, steps, widened)
+        resets = due & jnp.stack([jnp.any(rate_of(leaf, values, epoch) > 0) for leaf in plan.leaves])
+        return _watch.inspect(plan, watch, resets, old, others, steps, widened=widened, followed=place.followed)
 
     watch = state.watch
     if check and plan.leaves:
@@ -216,18 +220,6 @@ def _update(
     if plan.leaves:
         steps, watch, carry = when(due, reset, (steps, watch, carry))
     return steps, WeightsResetState(next_epoch, next_step, state.rng, None, watch), carry
-
-
-def _wide(array: Any) -> Any:
-    return array.dtype if array.dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
-
-
-def _update_dtype(plan: Plan, step: Any) -> Any:
-    """At least float32: in bfloat16, `old + (fresh - old)` keeps the rounding error of `old`.
-
-    `optax.apply_updates` casts the sum back. Equinox's does not, so its updates keep their dtype.
-    """
-    return step.dtype if _is_equinox(plan.treedef) else _wide(step)
 
 
 @functools.lru_cache(maxsize=64)

@@ -31,6 +31,8 @@ _MESSAGES = (
     "optimizer, or call `wr.reset` between epochs and then initialise this one anew." + _OFF,
     "The link gives float32 updates to 16-bit weights, so that a reset lands exactly, and adding them has "
     "promoted the weights. Use `optax.apply_updates`, which casts back, or `wr.reset_if_due`." + _OFF,
+    "`epoch` rose on two updates in a row. A reset replaces its update, so with one update an epoch the weights never "
+    "train. Use `wr.reset_if_due`, or a larger `every`." + _OFF,
 )
 
 
@@ -101,20 +103,30 @@ def record(watch: Watch, due: Any, weights: Sequence[Any], masks: Sequence[Any],
 def inspect(
     plan: Plan,
     watch: Watch,
-    due: Any,
+    resets: jax.Array,
     weights: Sequence[Any],
     others: Sequence[Any],
     steps: Sequence[Any],
+    *,
     widened: int,
+    followed: bool,
 ) -> Watch:
-    """Stops the run if it has found a fault. `steps` are the updates that reach the link."""
+    """Stops the run if it has found a fault.
+
+    Args:
+        resets: For each selected leaf, whether this update is about to reset it.
+        steps: The updates that reach the link.
+        followed: Whether another link comes after this one.
+    """
 
     def look(arrays: Any) -> Any:
-        watch, due, weights, others, steps = jax.lax.stop_gradient(arrays)
+        watch, resets, weights, others, steps = jax.lax.stop_gradient(arrays)
         probed = list(zip(_largest(weights, steps), watch.places, strict=False))
         landed = _table([_grid(weight)[index] for (weight, _), index in probed])
         step = _table([_grid(step)[index] for (_, step), index in probed])
-        faults = jnp.stack([*_judge(watch, landed, step), _promoted(watch, weights)])
+        faults = jnp.stack(
+            [*_judge(watch, landed, step, followed), _promoted(watch, weights), watch.pending & resets.any()]
+        )
 
         def track(_: Any) -> Any:
             return watch.moved | jnp.stack([jnp.any(step != 0) for step in steps]), _checksum(others)
@@ -122,12 +134,12 @@ def inspect(
         moved, checksum = when(~watch.moved.all(), track, (watch.moved, watch.others))
         # With no movement anywhere, the gradients are zero and nothing is frozen.
         training = moved.any() | ((watch.widened >= 0) & (checksum != watch.others))
-        frozen = due & training & ~(moved | _excused(plan, moved))
+        frozen = resets & training & ~(moved | _excused(plan, moved))
         pace = _table([jnp.mean(_grid(step, 4096) ** 2, keepdims=True) for (_, step), _ in probed])
         checksum = jnp.where(watch.widened < 0, checksum, watch.others)
-        return jnp.concatenate([faults, frozen]), watch._replace(pace=pace, moved=moved | due, others=checksum)
+        return jnp.concatenate([faults, frozen]), watch._replace(pace=pace, moved=moved | resets, others=checksum)
 
-    faults, watch = automatic(look, (watch, due, weights, others, steps))
+    faults, watch = automatic(look, (watch, resets, weights, others, steps))
     messages = _MESSAGES + tuple(frozen_message(leaf.path) + _OFF for leaf in plan.leaves)
     return watch._replace(pending=_stop_if(faults, messages, mesh_of(weights)), widened=jnp.int32(widened))
 
@@ -140,7 +152,7 @@ def frozen_message(path: str) -> str:
     )
 
 
-def _judge(watch: Watch, landed: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _judge(watch: Watch, landed: jax.Array, step: jax.Array, followed: bool) -> tuple[jax.Array, jax.Array]:
     """Whether the reset was distorted on its way, and whether `step` takes it back."""
     old, target = watch.old, watch.target
     landed, step = jnp.where(old != target, landed, old), jnp.where(old != target, step, 0)
@@ -150,13 +162,19 @@ def _judge(watch: Watch, landed: jax.Array, step: jax.Array) -> tuple[jax.Array,
     # while a later link of the chain makes the distance travelled depend on the jump. See which fits better.
     as_projection, as_link = _roughness(target, landed), _roughness(target - old, landed - old)
     # Where the old weights are all alike, both fit. A link then nudges every one; a projection leaves some.
-    enough = jnp.sum(watch.places != watch.places[:, :1]) >= 3
     nudged = jnp.all((landed != old) | (old == target)) & (travel < jump / 16)
-    stayed = (as_link <= as_projection) & nudged & enough
+    stayed = (as_link <= as_projection) & nudged
     distorted = (miss > jump / 50**2) & ((4 * as_link < as_projection) | stayed)
+    probes = 1 + jnp.sum(watch.places != watch.places[:, :1])
+    if followed:
+        distorted &= probes >= 4
+    else:
+        # Only the caller can have scaled or dropped the update, and that fits exactly. A projection that takes
+        # stored values back to where they were does not.
+        distorted &= (probes >= 12) & (as_link <= jnp.ptp(landed - old, axis=1).sum() / 20)
 
     returned = (jnp.sum((landed + step - old) ** 2) < travel / 100) & (
-        jnp.sum(step**2) > 16 * jnp.sum(watch.pace * (old != target))
+        jnp.sum(step**2) > 16 * jnp.sum(jnp.where(old != target, watch.pace, 0))
     )
     return watch.pending & distorted, watch.pending & returned
 
