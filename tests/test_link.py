@@ -151,6 +151,18 @@ def test_nor_is_one_that_takes_stored_values_back_or_meets_few_probes(project, r
     assert state[1].epoch == 50
 
 
+def test_the_check_survives_a_scan_whose_state_is_thrown_away():
+    tx = optax.chain(link(), ADAM)
+    step = make_step(tx)
+
+    @jax.jit
+    def whole_run(params):
+        return jax.lax.scan(lambda carry, _: (step(*carry), None), (params, tx.init(params)), length=5)[0][0]
+
+    with pytest.raises(Exception, match="Put the link last"):
+        jax.block_until_ready(whole_run(network()))
+
+
 def test_scaling_the_updates_by_hand_is_caught():
     tx, params = link(), network()
     state = tx.init(params)

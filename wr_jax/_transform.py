@@ -217,6 +217,8 @@ def _update(
     if check and plan.leaves:
         # If the reset's own branch read `steps` for this, XLA would copy them on every update.
         watch = when(due | _watch.is_busy(watch, old), inspect, watch)
+        # `pending` is False by now. Using it keeps `jit` from dropping the check when only the weights are returned.
+        due &= ~watch.pending
     if plan.leaves:
         steps, watch, carry = when(due, reset, (steps, watch, carry))
     return steps, WeightsResetState(next_epoch, next_step, state.rng, None, watch), carry
