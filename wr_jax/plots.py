@@ -102,6 +102,9 @@ def plot_periods(periods: Mapping[str, ArrayLike]) -> Figure:
     for name, period in periods.items():
         _band(axis, np.atleast_2d(period), name if np.size(period) else f"{name}: no sharp drop", {})
     axis.set(xlabel="epoch of the period", ylabel="mean loss")
+    if not any(map(np.size, periods.values())):
+        axis.set(xticks=[], yticks=[])
+        axis.text(0.5, 0.5, "No curve has periods.", ha="center", transform=axis.transAxes)
     _legend(figure, axis)
     return figure
 
@@ -116,7 +119,7 @@ def _band(axis: Any, seeds: np.ndarray, name: str, style: Mapping[str, Any]) -> 
     (line,) = axis.plot(epochs, seeds.mean(0), label=_literal(name), marker="." if len(epochs) < 10 else "", **style)
     if len(seeds) > 1:
         axis.fill_between(epochs, seeds.min(0), seeds.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
-    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def _legend(figure: Figure, axis: Any) -> None:

@@ -47,7 +47,9 @@ def test_network_is_table_1():
     }
 
 
-@pytest.mark.parametrize(("size", "shape"), [(5, (2, 8, 7, 3)), (3, (2, 5, 6, 4)), (3, (1, 1, 1, 4))])
+@pytest.mark.parametrize(
+    ("size", "shape"), [(5, (2, 8, 7, 3)), (3, (2, 5, 6, 4)), (3, (1, 1, 1, 4)), (5, (4, 190, 181, 3))]
+)
 def test_patches_are_a_convolution(size, shape):
     random = np.random.default_rng(0)
     x, kernel = random.normal(size=shape).astype("f4"), random.normal(size=(size, size, shape[-1], 2)).astype("f4")

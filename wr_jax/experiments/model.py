@@ -1,5 +1,6 @@
 """The paper's network (Table 1) and its regularisers (Table 3), as Keras defines them."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -111,6 +112,10 @@ def _convolve_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
         for i in range(size)
         for j in range(reach + 1)
     ]
-    patches = jnp.concatenate(shifts, axis=-1)
-    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)
-    return product.reshape(len(x), height, width, -1)
+    # The kernel's gradient is a small product with a long sum, which XLA does faster in parts.
+    count = batch * height * width
+    parts = math.gcd(count, 4) if count >= 2**15 else 1
+    patches = jnp.concatenate(shifts, axis=-1).reshape(parts, count // parts, -1)
+    kernels = jnp.broadcast_to(kernel, (parts, *kernel.shape)).reshape(parts, patches.shape[-1], -1)
+    product = patches @ kernels if parts > 1 else patches[0] @ kernels[0]
+    return product.reshape(batch, height, width, -1)

@@ -130,7 +130,7 @@ class Study:
         if self.data.label_noise:
             notes.append(f"label noise {self.data.label_noise}")
         if self.epochs != EXPERIMENTS[self.name].epochs:
-            notes.append(f"{self.epochs} epochs, not {EXPERIMENTS[self.name].epochs}")
+            notes.append(f"{self.epochs} epoch{'s' * (self.epochs > 1)}, not {EXPERIMENTS[self.name].epochs}")
         for name, value in vars(Config()).items():
             if vars(self.base)[name] != value:
                 notes.append(f"{name.replace('_', ' ')} {vars(self.base)[name]}, not {value}")
