@@ -1,9 +1,10 @@
 """Prints the table of docs/performance.md. Name groups to run only those."""
 
 import argparse
-import importlib
 import os
 import platform
+import subprocess
+import sys
 
 import jax
 
@@ -25,9 +26,9 @@ groups = parser.parse_args().groups or list(GROUPS)
 if unknown := set(groups) - set(GROUPS):
     parser.error(f"no group is called {', '.join(unknown)}")
 
-device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
-print(f"{device}, Python {platform.python_version()}, JAX {jax.__version__}\n")
-print("| Work | Peer | Ours | Peer's | Ratio | Target | Note |\n|---|---|---|---|---|---|---|")
+print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}\n")
+print("| Work | Peer | Ours | Peer's | Ratio | Target | Note |\n|---|---|---|---|---|---|---|", flush=True)
 for group in groups:
-    for row in getattr(importlib.import_module(f"benchmarks.{GROUPS[group]}"), group)():
-        print(f"| {' | '.join(row.cells())} |", flush=True)
+    # In a new process: what one group leaves in memory can triple the time of a later one.
+    code = f"from benchmarks.{GROUPS[group]} import {group}\nfor row in {group}(): print(row)"
+    subprocess.run([sys.executable, "-u", "-c", code], check=True)

@@ -18,7 +18,10 @@ class Row(NamedTuple):
     cost: float | None = None
     note: str = ""
 
-    def cells(self):
+    def __str__(self):
+        return f"| {' | '.join(self._cells())} |"
+
+    def _cells(self):
         if self.theirs is None:
             return self.work, "", _time(self.ours), "", "", "", self.note
         ratio = self.ours / self.theirs
