@@ -32,7 +32,9 @@ def read_digits(config: DataConfig, size: Size | None) -> Source:
     classes, names = tuple("0123456789"), [f"{label}/{row}" for row, label in enumerate(labels)]
     config = config if config.split_options else dataclasses.replace(config, test_share=0.5)
     parts = np.where(choose_training(config, names, labels, classes), TRAIN, TEST)
-    return Source(Decoded(images, labels.astype(np.int32), hashlib.sha256(images).hexdigest()), classes, parts)
+    return Source(
+        Decoded(images, labels.astype(np.int32), hashlib.sha256(images.tobytes()).hexdigest()), classes, parts
+    )
 
 
 def read_tfds(config: DataConfig, size: Size) -> Source:
