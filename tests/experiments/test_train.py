@@ -123,7 +123,9 @@ def test_early_stopping_keeps_the_best_weights(tmp_path):
     assert train(config, noisy, tmp_path, 99) == history
 
 
-def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(digits, tmp_path):
+def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(digits, tmp_path, monkeypatch):
+    # As in this process: the number of devices sets XLA's threads, and those set the order of its sums.
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(jax.device_count()))
     killed = Run(tmp_path / "killed")
     command = [
         sys.executable,
