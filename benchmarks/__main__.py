@@ -29,6 +29,6 @@ if unknown := set(groups) - set(GROUPS):
 print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}\n")
 print("| Work | Peer | Ours | Peer's | Ratio | Target | Note |\n|---|---|---|---|---|---|---|", flush=True)
 for group in groups:
-    # In a new process: what one group leaves in memory can triple the time of a later one.
+    # In a new process, so that no group inherits another's memory or compiled programs.
     code = f"from benchmarks.{GROUPS[group]} import {group}\nfor row in {group}(): print(row)"
     subprocess.run([sys.executable, "-u", "-c", code], check=True)
