@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wr_jax._by_value import ByValue
-from wr_jax._draw import draw_fresh, rate_of, rehearse
+from wr_jax._draw import draw_fresh, rate_of, rehearse, wide
 from wr_jax._initializers import ScaledNormal, is_weight
 from wr_jax._plan import Generated, Leaf, Plan, Stored
 from wr_jax._settings import Initializers, Rates, Settings, Values
@@ -119,7 +119,7 @@ def _std(array: jax.Array) -> jax.Array:
     for length in reversed(array.shape):
         corner.insert(0, slice(min(length, room)))
         room = max(1, room // max(1, length))
-    return jnp.std(array[tuple(corner)].astype(jnp.promote_types(array.dtype, jnp.float32)))
+    return jnp.std(array[tuple(corner)].astype(wide(array.dtype)))
 
 
 def _name(leaf: Leaf) -> str:

@@ -84,10 +84,11 @@ def with_restart(
         history, treedef = jax.tree.flatten(inner)
         flat = plan.treedef.flatten_up_to(updates)
         steps = plan.pick(flat)
-        for (at, slot), born in zip(_debiased(slots).items(), state.born, strict=True):
-            steps[slot.leaf] = _debias(steps[slot.leaf], born, history[slot.counter or 0], state.decay, at)
+        debiased = _debiased(slots)
+        counts = [history[slot.counter or 0] for slot in debiased.values()]
+        for (at, slot), born, count in zip(debiased.items(), state.born, counts, strict=True):
+            steps[slot.leaf] = _debias(steps[slot.leaf], born, count, state.decay, at)
 
-        counts = [history[slot.counter or 0] for slot in _debiased(slots).values()]
         forget = _Forget(slots, counts, state.initial)
         carry = [history[slot.position] for slot in slots], tuple(state.born), jnp.zeros((), bool)
         updates, link_state, (arrays, born, just_reset) = ours.update(
