@@ -101,6 +101,8 @@ class Config:
     """The standard deviation of noise added before `dense_1`."""
     l1l2: float = 0.0
     """The factor of L1 and L2 penalties on the kernels, biases and outputs of both dense layers."""
+    bfloat16: bool = False
+    """Run the convolutions in bfloat16, which is faster on recent hardware. The weights stay float32."""
     patience: int | None = None
     """Stop after this many epochs with no new lowest validation loss, and keep the best weights."""
     validation_share: float = 0.1

@@ -21,15 +21,17 @@ class Network(nn.Module):
 
     classes: int
     width: int = 512
+    bfloat16: bool = False
     dropout_dense: float = 0.0
     dropout: float = 0.0
     gaussian_dropout: float = 0.0
     gaussian_noise: float = 0.0
 
     def setup(self) -> None:
+        convolve = _convolve_in_bfloat16 if self.bfloat16 else _convolve
         for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
             init: Any = KERNEL_INITIALIZERS[name]
-            setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=_convolve))
+            setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=convolve))
         self.dense = nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"])
         self.dense_1 = nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"])
 
@@ -61,7 +63,7 @@ class Network(nn.Module):
 def make_network(config: Config, classes: int) -> Network:
     """The network that `config` trains."""
     noise = config.dropout_dense, config.dropout, config.gaussian_dropout, config.gaussian_noise
-    return Network(classes, config.width, *noise)
+    return Network(classes, config.width, config.bfloat16, *noise)
 
 
 def training_loss(
@@ -98,6 +100,11 @@ def _convolve(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax
     """On CPU, the gradient of XLA's convolution is several times slower than a product with patches."""
     native = lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, *args, **kwargs)  # noqa: E731
     return jax.lax.platform_dependent(x, kernel, cpu=_convolve_patches, default=native)
+
+
+def _convolve_in_bfloat16(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    """Only the products gain: on CPU, sums and dense layers are slower in bfloat16."""
+    return _convolve(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), *args, **kwargs).astype(x.dtype)
 
 
 def _convolve_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -79,7 +79,7 @@ def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key
 
 def evaluate(network: Network, params: Any, split: Split) -> tuple[float, float]:
     """The mean cross-entropy and the accuracy on all of `split`, with no noise and no penalty."""
-    plain, total, pending = Network(network.classes, network.width), np.zeros(2), np.zeros(2)
+    plain, total, pending = Network(network.classes, network.width, network.bfloat16), np.zeros(2), np.zeros(2)
     for chunk in chunks(split, _BATCH):
         sums = _evaluate_chunk(plain, params, chunk)
         total, pending = total + np.asarray(pending), sums
