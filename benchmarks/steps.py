@@ -25,7 +25,7 @@ def stepper(form, size, transform, calls):
         params, state, count = carry
         if form == PURE:
             params = wr.reset_if_due(params, KEY, RATES, INITIALIZERS, step=count, steps_per_epoch=NEVER)
-        grads = jax.grad(training_loss, 2)(network, 0.0, params, KEY, *batch)
+        grads, _ = jax.grad(training_loss, 2, has_aux=True)(network, 0.0, params, KEY, *batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, count + 1
 

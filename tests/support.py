@@ -73,3 +73,35 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+METHODS = ["shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"]
+
+
+def method_forms(name, params, rates, wiring, init, **link_options):
+    """A method's link with 3 steps an epoch, and `pure(params, count, grad=, activations=)`, which is what that link
+    should do at each update in turn."""
+    options = {
+        "shrink_and_perturb": {"shrink": 0.6, "perturb": 0.3},
+        "continual_backprop": {"replacement_rate": 0.1, "maturity": 1},
+    }.get(name, {})
+    by_unit, timed = name in ("redo", "continual_backprop"), name != "continual_backprop"
+    where, apply = wiring if by_unit else rates, getattr(wr.methods, f"apply_{name}")
+    usage = [None if timed else wr.methods.initial_usage(params, wiring)]
+
+    def pure(params, count, *, grad, activations):
+        if not timed:
+            key = jax.random.fold_in(KEY, count)
+            params, usage[0] = apply(params, key, where, init, activations=activations, usage=usage[0], **options)
+            return params
+        if count == 0 or count % 3:
+            return params
+        extra = {
+            "knowledge_evolution": {"mask_rng": KEY},
+            "selective_reinit": {"grad": grad},
+            "redo": {"activations": activations},
+        }.get(name, {})
+        return apply(params, jax.random.fold_in(KEY, count // 3), where, init, **options, **extra)
+
+    timing = {"steps_per_epoch": 3} if timed else {}
+    return getattr(wr.methods, name)(where, init, rng=KEY, **options, **timing, **link_options), pure

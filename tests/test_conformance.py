@@ -1,4 +1,4 @@
-"""All three forms, in every framework, against a plain loop of train, evaluate, reset."""
+"""All three forms and the other methods, in every framework, against a plain loop of train, evaluate, reset."""
 
 import collections
 import functools
@@ -15,7 +15,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support import HE, KEY, X, Y, link
+from support import HE, KEY, METHODS, X, Y, link, method_forms
 
 import wr_jax as wr
 
@@ -40,9 +40,11 @@ class Framework(NamedTuple):
     start: Any  # (params, tx, before) -> Trainer
     rates: dict
     selected: int  # The number of leaves that `rates` selects.
+    wiring: dict  # A layer and its reader.
+    units: int
 
 
-def functional(init, loss, rates, selected):
+def functional(init, loss, *facts):
     def start(params, tx, before):
         @functools.partial(jax.jit, donate_argnums=0)
         def step(state, count):
@@ -52,7 +54,7 @@ def functional(init, loss, rates, selected):
 
         return Trainer((params, tx.init(params)), step, lambda state: state[0])
 
-    return Framework(init, start, rates, selected)
+    return Framework(init, start, *facts)
 
 
 def containers():
@@ -65,14 +67,13 @@ def containers():
     def loss(params):
         return error(functools.reduce(lambda x, each: jnp.tanh(x) @ each.w + each.b, params["layers"], X))
 
-    return functional(init, loss, {"layers": {1: 0.5}}, 2)
+    return functional(init, loss, {"layers": {1: 0.5}}, 2, {"layers/0": "layers/1"}, 6)
 
 
 def haiku():
     model = hk.without_apply_rng(hk.transform(lambda: hk.LayerNorm(-1, True, True)(hk.nets.MLP([6, 8])(X))))
-    return functional(
-        model.init, lambda params: error(model.apply(params)), {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, 4
-    )
+    rates, wiring = {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, {"mlp/~/linear_0": "mlp/~/linear_1"}
+    return functional(model.init, lambda params: error(model.apply(params)), rates, 4, wiring, 6)
 
 
 class Block(nn.Module):
@@ -87,6 +88,7 @@ class LinenModel(nn.Module):
         x = nn.BatchNorm(use_running_average=False, use_bias=False)(x)
         x = x + nn.MultiHeadDotProductAttention(num_heads=2, name="attention")(x)
         x, _ = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)(name="stack")(x, None)
+        x = jnp.tanh(nn.Dense(6, name="hidden")(x))
         return nn.Dense(8, kernel_init=nn.with_partitioning(HE, (None, "model")), name="head")(x)
 
 
@@ -113,7 +115,7 @@ def linen():
         return Trainer(state.replace(step=jnp.int32(0)), step, lambda state: state.params)
 
     rates = {"head/kernel": 1.0, "attention/value": 0.5, "attention/key": 0.5, "stack": [0, 0, 1], "BatchNorm_0": 0.5}
-    return Framework(lambda key: model.init(key, X)["params"], start, rates, 8)
+    return Framework(lambda key: model.init(key, X)["params"], start, rates, 8, {"hidden": "head"}, 6)
 
 
 class NnxModel(nnx.Module):
@@ -144,9 +146,8 @@ def flax_nnx():
             (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), step, lambda state: nnx.state(state[0], nnx.Param)
         )
 
-    return Framework(
-        lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, {"first/kernel": 0.5, "head": 1.0}, 3
-    )
+    rates = {"first/kernel": 0.5, "head": 1.0}
+    return Framework(lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, rates, 3, {"first": "head"}, 12)
 
 
 def equinox(dtype=jnp.float32):
@@ -160,7 +161,8 @@ def equinox(dtype=jnp.float32):
 
         return Trainer((model, tx.init(eqx.filter(model, eqx.is_array))), step, lambda state: state[0])
 
-    return Framework(lambda key: eqx.nn.MLP(12, 8, 6, 1, dtype=dtype, key=key), start, {"layers/1": 0.5}, 2)
+    facts = {"layers/1": 0.5}, 2, {"layers/0": "layers/1"}, 6
+    return Framework(lambda key: eqx.nn.MLP(12, 8, 6, 1, dtype=dtype, key=key), start, *facts)
 
 
 def arrays(tree):
@@ -255,6 +257,43 @@ def test_with_restart_returns_to_stored_weights(make):
     for weights, initial, mask in zip(history[2 * STEPS], arrays(first), masks, strict=True):
         np.testing.assert_allclose(weights[mask], initial[mask], atol=1e-6)
     assert all(np.isfinite(weights).all() for weights in history[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
+@pytest.mark.parametrize("name", METHODS)
+def test_each_methods_link_agrees_with_its_pure_form(name, make):
+    framework, optimizer = make(), optax.sgd(0.05, momentum=0.9)
+    first = eqx.filter_jit(framework.init)(KEY)
+    activations = dict.fromkeys(framework.wiring, jnp.arange(framework.units) % 3 * jnp.ones((2, 1)))
+    ours, pure = method_forms(name, first, framework.rates, framework.wiring, wr.from_init(framework.init))
+
+    def run(link):
+        """The parameters, gradients and link's updates of each step, inside the framework's own loop."""
+
+        def update(grads, state, params):
+            updates, state = tx.update(grads, state, params, grad=grads, activations=activations)
+            jax.debug.callback(lambda *trees: seen.append(trees), params, grads, ordered=True)
+            return updates, state
+
+        tx, seen = optax.chain(optimizer, link), []
+        return train(framework, optax.GradientTransformation(tx.init, update)), seen
+
+    history, seen = run(ours)
+
+    state, changed = optimizer.init(seen[0][0]), []
+    for count, ((params, grads), after) in enumerate(zip(seen, history, strict=True)):
+        updates, state = optimizer.update(grads, state)
+        whole = eqx.combine(params, first) if make is equinox else params
+        reset = arrays(pure(whole, count, grad=grads, activations=activations))
+        columns = arrays(jax.device_put(params)), reset, arrays(updates), after
+        for old, new, step, landed in zip(*columns, strict=True):
+            # A weight that is replaced by the value that it had shows no change here, but loses its update.
+            unsure = (new == old) & (landed == old)
+            np.testing.assert_allclose(landed, np.where((new != old) | unsure, new, old + step), atol=1e-5)
+            changed.append(np.any(new != old))
+        assert any(np.any(landed != new) for landed, new in zip(after, reset, strict=True))
+    assert sum(changed) >= 4
 
 
 def test_a_bfloat16_equinox_model_stays_bfloat16():

@@ -79,11 +79,16 @@ def fused_key(words: jax.Array) -> jax.Array:
 
 
 def bernoulli(words: jax.Array, rate: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """True with probability `rate`, to within 2**-33. `rate` lines up with the leading axes."""
-    rate = jnp.asarray(rate, jnp.float32)
-    rate = rate.reshape(rate.shape + (1,) * (len(shape) - rate.ndim))
+    """True with probability `rate`, to within 2**-33."""
+    rate = lined_up(rate, shape)
     threshold = jnp.round(jnp.where((rate > 0) & (rate < 1), rate, 0) * 2.0**32).astype(jnp.uint32)
     return (threefry(words, *counters(shape))[1] < threshold) | (rate >= 1)
+
+
+def lined_up(rate: Any, shape: tuple[int, ...]) -> jax.Array:
+    """`rate` in float32, shaped to line up with the leading axes of `shape`."""
+    rate = jnp.asarray(rate, jnp.float32)
+    return rate.reshape(rate.shape + (1,) * (len(shape) - rate.ndim))
 
 
 def as_key(rng: Any) -> jax.Array:

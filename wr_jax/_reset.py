@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from wr_jax._clock import Clock, check_counter, make_clock, when
-from wr_jax._draw import draw_fresh, draw_masks, rehearse
+from wr_jax._draw import draw_masks, rehearse
 from wr_jax._initializers import ARRAY_TYPES, is_weight
 from wr_jax._plan import Plan
 from wr_jax._random import as_key
+from wr_jax._rule import Draw, redraw, replaced
 from wr_jax._settings import NO_INITIALIZERS, Initializers, Rates, Settings, Values
 
 
@@ -114,14 +115,9 @@ def reset_if_due(
     return plan.merge(flat, old)  # Outside `jit`, even a branch not taken would copy the weights.
 
 
-def _redraw(plan: Plan, values: Values, old: Sequence[Any], key: Any, epoch: Any, due: Any) -> list[Any]:
-    masks, fresh = draw_masks(plan, values, old, key, epoch), draw_fresh(plan, values, old, key)
-    return [jnp.where(mask & due, xi, w) for mask, xi, w in zip(masks, fresh, old, strict=True)]
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _reset(plan: Plan, values: Values, old: Sequence[Any], key: jax.Array) -> list[Any]:
-    return _redraw(plan, values, old, key, None, True)
+    return replaced(redraw, Draw(plan, values, old, key))[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -129,7 +125,11 @@ def _reset_if_due(
     plan: Plan, clock: Clock, values: Values, old: Sequence[Any], key: jax.Array, epoch: Any, within: Any
 ) -> list[Any]:
     due = (within == 0) & clock.is_due(epoch)
-    return when(due, lambda old: _redraw(plan, values, old, jax.random.fold_in(key, epoch), epoch, due), old)
+
+    def reset(old: Sequence[Any]) -> list[Any]:
+        return replaced(redraw, Draw(plan, values, old, jax.random.fold_in(key, epoch), epoch=epoch), due)[0]
+
+    return when(due, reset, old)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -11,8 +11,8 @@ import optax
 
 from wr_jax._clock import when
 from wr_jax._history import Slot, advance, find_slots, measure, refuse_unknown
+from wr_jax._link import Link
 from wr_jax._neighbours import refuse_hostile
-from wr_jax._transform import Link
 
 
 class RestartState(NamedTuple):
@@ -47,7 +47,7 @@ def with_restart(
 
     Args:
         optimizer: An optax optimizer. `init` refuses one whose state cannot be restarted.
-        link: From `weights_reset`.
+        link: From `weights_reset` or `wr.methods`.
 
     Examples:
         >>> from wr_jax import he_normal, weights_reset
@@ -57,14 +57,16 @@ def with_restart(
         0
     """
     if not isinstance(ours := getattr(link, "update", None), Link):
-        raise TypeError("`link` must come straight from `wr.weights_reset`. The order is (optimizer, link).")
+        raise TypeError(
+            "`link` must come straight from `wr.weights_reset` or `wr.methods`. The order is (optimizer, link)."
+        )
     optimizer = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> RestartState:
         inner, link_state = optimizer.init(params), ours.init(params)
         if not jax.tree.leaves(params):  # The placeholder of `optax.tree_map_params`.
             return RestartState(inner, link_state, *[jnp.zeros(())] * 4)
-        plan, _, flat = ours.settings.plan(params)
+        plan, _, flat = ours.plan(params)
         refuse_hostile(plan, inner)
         refuse_unknown(plan, inner)
         history, treedef = jax.tree.flatten(inner)

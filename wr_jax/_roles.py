@@ -11,6 +11,11 @@ def is_bias(path: str) -> bool:
     return path.rpartition("/")[2] in _BIASES
 
 
+def is_kernel(path: str) -> bool:
+    """Whether this leaf is named as a dense or convolutional layer's matrix."""
+    return path.rpartition("/")[2] in (*_KERNELS, "weight")
+
+
 def why_not_a_kernel(path: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """Why a layer's initializer would be a guess for this leaf, or None if it is a kernel in JAX's layout."""
     layer, slash, name = path.rpartition("/")

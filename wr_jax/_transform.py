@@ -1,45 +1,11 @@
 """Weights Reset as the last link of an optax chain."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
 import chex
-import jax
-import jax.numpy as jnp
 import optax
 
-from wr_jax import _watch
-from wr_jax._clock import Clock, check_counter, make_clock, when
-from wr_jax._draw import draw_fresh, draw_masks, rate_of, rehearse, wide
-from wr_jax._initializers import is_weight
-from wr_jax._neighbours import Place, find_place
-from wr_jax._plan import Plan
-from wr_jax._random import as_key
-from wr_jax._settings import Initializers, Rates, Settings, Values
-
-# A pytree that runs with a reset, inside its branch: `(masks, carry) -> carry`.
-OnReset = Callable[[Sequence[Any], Any], Any]
-
-
-class WeightsResetState(NamedTuple):
-    """The state of `weights_reset`.
-
-    Attributes:
-        epoch: The number of completed epochs.
-        step: The number of updates done in the current epoch.
-        rng: The key, as raw words, which every checkpoint format can hold.
-        stored: The selected arrays of `from_params`. Kept here, they are arguments of a jitted step and not
-            constants in it.
-        watch: What `check` remembers from one update to the next.
-    """
-
-    epoch: jax.Array
-    step: jax.Array
-    rng: jax.Array
-    stored: Any
-    watch: _watch.Watch
+from wr_jax._link import Method, always, link_clock, make_link
+from wr_jax._rule import redraw
+from wr_jax._settings import Initializers, Rates, Settings
 
 
 def weights_reset(
@@ -76,6 +42,8 @@ def weights_reset(
         A transformation whose state is a `WeightsResetState`.
 
     Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
         >>> link = weights_reset(1.0, jax.nn.initializers.zeros, rng=jax.random.key(0), steps_per_epoch=2)
         >>> tx, params = optax.chain(optax.sgd(1.0), link), jnp.ones(1)
         >>> state = tx.init(params)
@@ -88,145 +56,5 @@ def weights_reset(
         [0.] 1
         [1.] 2
     """
-    clock = make_clock(steps_per_epoch, every, stop_epoch)
-    if clock.steps_per_epoch == clock.every == 1:
-        raise ValueError(
-            "`steps_per_epoch` and `every` are both 1, so the reset would replace every update and the weights "
-            "could never train. Use a longer period, or `reset_if_due`."
-        )
-    key = as_key(rng)
-    settings = Settings(rates, initializers, scheduled=True)
-    link = Link(settings, clock, jnp.copy(jax.random.key_data(key)), jax.random.key_impl(key), check)
-    return optax.GradientTransformationExtraArgs(link.init, link)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Link:
-    """A link's `update` function, and all that it needs."""
-
-    settings: Settings
-    clock: Clock
-    words: jax.Array
-    key_impl: Any
-    check: bool
-
-    def init(self, params: Any) -> WeightsResetState:
-        """Checks the settings against `params`. Every array is a copy, so a step may donate the state."""
-        # `optax.tree_map_params` passes a tree with no leaves, and needs a prefix of the real state's structure.
-        stored, selected = jnp.zeros(()), 0
-        if jax.tree.leaves(params):
-            plan, values, flat = self.settings.plan(params)
-            rehearse(plan, values, plan.pick(flat))
-            stored, selected = jax.tree.map(jnp.copy, values.stored), len(plan.leaves)
-        epoch, step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return WeightsResetState(epoch, step, jnp.copy(self.words), stored, _watch.start(selected))
-
-    def plan(self, params: Any) -> tuple[Plan, Values, list[Any]]:
-        """As `Settings.plan`, for the `params` of an `update`."""
-        if params is None:
-            raise ValueError("A reset needs `params`: call `tx.update(grads, opt_state, params)`.")
-        return self.settings.plan(params)
-
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        return self.update(updates, state, params, extra)[:2]
-
-    def update(
-        self,
-        updates: Any,
-        state: WeightsResetState,
-        params: Any,
-        extra: dict[str, Any],
-        on_reset: OnReset | None = None,
-        carry: Any = None,
-    ) -> tuple[Any, WeightsResetState, Any]:
-        """One update. A reset also passes `carry` through `on_reset`."""
-        plan, values, flat = self.plan(params)
-        told = None
-        if self.clock.steps_per_epoch is None:
-            if (told := extra.get("epoch")) is None:
-                raise ValueError(
-                    "With `steps_per_epoch=None`, pass the number of completed epochs: "
-                    "`tx.update(grads, opt_state, params, epoch=epoch)`."
-                )
-            check_counter("epoch", told)
-        place = find_place(plan, state, counts_steps=told is None, check=self.check)
-        flat_updates = plan.treedef.flatten_up_to(updates)
-        steps = plan.pick(flat_updates)
-        for leaf, step in zip(plan.leaves, steps, strict=True):
-            if step is None:
-                raise ValueError(_watch.frozen_message(leaf.path))
-        selected = {leaf.position for leaf in plan.leaves}
-        others = [w for at, w in enumerate(flat) if self.check and at not in selected and is_weight(w)]
-        key = None if extra.get("rng") is None else as_key(extra["rng"])
-        static = _Static(plan, self.clock, self.key_impl, self.check, place)
-        arrays = values.rates, plan.pick(flat), others, key, told
-        steps, new_state, carry = _update(static, steps, state, on_reset, carry, *arrays)
-        return plan.merge(flat_updates, steps), new_state._replace(stored=state.stored), carry
-
-
-class _Static(NamedTuple):
-    plan: Plan
-    clock: Clock
-    key_impl: Any
-    check: bool
-    place: Place
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _update(
-    static: _Static,
-    steps: list[Any],
-    state: WeightsResetState,
-    on_reset: OnReset | None,
-    carry: Any,
-    rates: tuple[Any, ...],
-    old: list[Any],
-    others: list[Any],
-    key: Any,
-    told: Any,
-) -> tuple[list[Any], WeightsResetState, Any]:
-    plan, clock, key_impl, check, place = static
-    epoch, due, next_epoch, next_step = clock.tick(state.epoch, state.step, told)
-    values = Values(rates, tuple(state.stored))
-    widened = 0
-    # In bfloat16, `old + (fresh - old)` keeps the rounding error of `old`. So updates are at least float32, and
-    # `optax.apply_updates` casts the sum back. Equinox's does not.
-    if not place.fixed_dtypes and not _is_equinox(plan.treedef):
-        widened = sum(w.dtype != wide(w.dtype) and s.dtype != wide(s.dtype) for w, s in zip(old, steps, strict=True))
-        steps = [step.astype(wide(step.dtype)) for step in steps]
-
-    def reset(operands: Any) -> Any:
-        steps, watch, carry = operands
-        root = jax.random.wrap_key_data(state.rng, impl=key_impl) if key is None else key
-        epoch_key = jax.random.fold_in(root, epoch)
-        masks = [mask & due for mask in draw_masks(plan, values, old, epoch_key, epoch)]
-        fresh = draw_fresh(plan, values, old, epoch_key)
-        jumps = [
-            jnp.where(mask, (xi.astype(wide(w.dtype)) - w.astype(wide(w.dtype))).astype(step.dtype), step)
-            for mask, xi, w, step in zip(masks, fresh, old, steps, strict=True)
-        ]
-        if check:
-            watch = _watch.record(watch, due, old, masks, jumps)
-        return jumps, watch, on_reset(masks, carry) if on_reset else carry
-
-    def inspect(watch: _watch.Watch) -> _watch.Watch:
-        resets = due & jnp.stack([jnp.any(rate_of(leaf, values, epoch) > 0) for leaf in plan.leaves])
-        return _watch.inspect(plan, watch, resets, old, others, steps, widened=widened, followed=place.followed)
-
-    watch = state.watch
-    if check and plan.leaves:
-        # If the reset's own branch read `steps` for this, XLA would copy them on every update.
-        watch = when(due | _watch.is_busy(watch, old), inspect, watch)
-        # `pending` is False by now. Using it keeps `jit` from dropping the check when only the weights are returned.
-        due &= ~watch.pending
-    if plan.leaves:
-        steps, watch, carry = when(due, reset, (steps, watch, carry))
-    return steps, WeightsResetState(next_epoch, next_step, state.rng, None, watch), carry
-
-
-@functools.lru_cache(maxsize=64)
-def _is_equinox(treedef: Any) -> bool:
-    kind = (treedef.node_data() or (object,))[0]
-    return any(base.__module__.startswith("equinox") for base in kind.__mro__) or any(
-        map(_is_equinox, treedef.children())
-    )
+    clock = link_clock(steps_per_epoch, every, stop_epoch)
+    return make_link(Method(Settings(rates, initializers, scheduled=True).plan, always(redraw)), rng, clock, check)

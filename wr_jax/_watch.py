@@ -110,6 +110,7 @@ def inspect(
     *,
     widened: int,
     followed: bool,
+    timed: bool,
 ) -> Watch:
     """Stops the run if it has found a fault.
 
@@ -117,6 +118,7 @@ def inspect(
         resets: For each selected leaf, whether this update is about to reset it.
         steps: The updates that reach the link.
         followed: Whether another link comes after this one.
+        timed: Whether resets follow a clock. Those that do not may well come on two updates in a row.
     """
 
     def look(arrays: Any) -> Any:
@@ -124,9 +126,8 @@ def inspect(
         probed = list(zip(_largest(weights, steps), watch.places, strict=False))
         landed = _table([_grid(weight)[index] for (weight, _), index in probed])
         step = _table([_grid(step)[index] for (_, step), index in probed])
-        faults = jnp.stack(
-            [*_judge(watch, landed, step, followed), _promoted(watch, weights), watch.pending & resets.any()]
-        )
+        repeated = watch.pending & resets.any() & timed
+        faults = jnp.stack([*_judge(watch, landed, step, followed), _promoted(watch, weights), repeated])
 
         def track(_: Any) -> Any:
             return watch.moved | jnp.stack([jnp.any(step != 0) for step in steps]), _checksum(others)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from wr_jax.analysis import Histogram, Landscape, MomentComparison
+from wr_jax.search import Result
 
 
 def plot_curves(
@@ -28,6 +29,16 @@ def plot_curves(
             _band(axis, np.atleast_2d(curve), name, styles.get(name, {}))
         axis.set(xlabel="epoch", ylabel=_literal(quantity))
     _legend(figure, axes[0])
+    return figure
+
+
+def plot_search(result: Result) -> Figure:
+    """The validation loss with no resets, and with the four best settings of a search."""
+    plain = result.trials[0]
+    shown = [plain, *[trial for trial in result.ranked if trial is not plain][:4]]
+    curves = {str(trial.setting).replace(", ", "\n", 1): trial.losses for trial in shown}
+    figure = plot_curves({"validation loss": curves}, styles={"no resets": {"color": "k", "linestyle": "--"}})
+    figure.set_figwidth(10)
     return figure
 
 

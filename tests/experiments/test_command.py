@@ -1,5 +1,7 @@
 import csv
+import dataclasses
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from wr_jax.experiments import __main__, cli, paper, protocol, weights
+from wr_jax.experiments import __main__, cli, paper, protocol, search, weights
+from wr_jax.experiments.data import load
 from wr_jax.experiments.store import Run
 
 
@@ -38,7 +41,14 @@ def test_demo_shows_resets_helping(tmp_path, capsys):
         ("train --data digits --reset dense=nan", "from 0 to 1"),
         ("train --data digits --reset dense=1 dense=0.5", "one rate for dense"),
         ("train --data digits --dropout 1", "--dropout is 1.0"),
-        ("train --data digits --every 2", "need --reset"),
+        ("train --data digits --every 2", "--every needs --reset"),
+        ("train --data digits --reset dense=1 --fade-epoch 3", "a later --stop-epoch"),
+        ("train --data digits --reset dense=1 --tau 0.2", "weights_reset takes no --tau"),
+        ("train --data digits --method redo --reset dense=1", "redo takes no --reset"),
+        ("train --data digits --method shrink_and_perturb --reset dense=1", "needs --shrink and --perturb"),
+        ("train --data digits --method redo --batch-size 1000", "An epoch is one batch"),
+        ("search --data digits --layers head", "among conv2d"),
+        ("search --data digits --trials 1", "--trials is 1"),
         ("train --data /", "is inside --data"),
         ("train --data digits --epochs 0", "--epochs is 0"),
         ("train --data digits --image-size 0 8", "--image-size"),
@@ -54,6 +64,29 @@ def test_bad_options_stop_before_anything_is_written(words, message, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works(tmp_path, capsys, monkeypatch):
+    def load_without_test(config):
+        data = load(config)
+        return dataclasses.replace(data, test=dataclasses.replace(data.test, images=None, labels=None))
+
+    monkeypatch.setattr(search, "load", load_without_test)
+    options = ["search", "--data", "digits", "--label-noise", 0.3, "--learning-rate", 1e-3, "--out", tmp_path / "a b"]
+    command(*options, "--epochs", 8, "--trials", 2)
+    capsys.readouterr()
+
+    command(*options, "--epochs", 8, "--trials", 3)
+
+    output = capsys.readouterr().out
+    assert len(re.findall(r"^\d\.\d{4}  ", output, re.MULTILINE)) == 1 and "no resets" in output
+    assert (tmp_path / "a b/curves.png").read_bytes().startswith(b"\x89PNG")
+    command(*shlex.split(re.search("wr-jax (train .*)", output)[1]))
+    assert Run(tmp_path / "a b-best").data.label_noise == 0.3
+    with pytest.raises(SystemExit, match="epochs was 8 and is now 9"):
+        command(*options, "--epochs", 9)
+    with pytest.raises(SystemExit, match=r"dropout was 0\.0"):
+        command(*options, "--epochs", 8, "--dropout", 0.5)
+
+
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(SystemExit, match=r"pip install \"\.\[tfds\]\""):
@@ -64,7 +97,9 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
 
 
 def test_importing_the_library_loads_no_extra():
-    code = "import sys, wr_jax; sys.exit(any(name in sys.modules for name in ('flax', 'equinox', 'matplotlib')))"
+    code = (
+        "import sys, wr_jax; sys.exit(any(name in sys.modules for name in ('flax', 'equinox', 'matplotlib', 'optuna')))"
+    )
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -12,8 +12,7 @@ import numpy as np
 import optax
 import pytest
 
-from wr_jax.experiments import cli, steps
-from wr_jax.experiments import train as training
+from wr_jax.experiments import cli, epochs, resets, steps
 from wr_jax.experiments.config import Config, DataConfig, UserError
 from wr_jax.experiments.data import load
 from wr_jax.experiments.model import Network, _convolve_patches
@@ -79,12 +78,12 @@ def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, 
 def test_each_epoch_is_a_new_shuffle_that_covers_every_example_once(digits, tmp_path, monkeypatch):
     orders = []
 
-    def spy(network, config, params, opt_state, split, key):
+    def spy(network, config, params, opt_state, split, *_):
         rows = dataclasses.replace(split, labels=split.rows)
         orders.append(np.concatenate([c.labels[: c.batches][c.counted[: c.batches]] for c in steps.chunks(rows, 7)]))
         return params, opt_state
 
-    monkeypatch.setattr(training, "train_epoch", spy)
+    monkeypatch.setattr(epochs, "train_epoch", spy)
     train(CONFIG, digits, tmp_path, 2)
 
     assert sorted(orders[0]) == sorted(orders[1]) == sorted(digits.train.rows)
@@ -104,11 +103,54 @@ def test_history_is_the_loss_of_the_final_weights_on_whole_splits(digits, tmp_pa
 
 
 def test_resets_follow_every_and_stop_epoch(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "train_epoch", lambda network, config, params, state, *_: (params, state))
+    monkeypatch.setattr(epochs, "train_epoch", lambda network, config, params, state, *_: (params, state))
 
     history = train(dataclasses.replace(CONFIG, every=2, stop_epoch=6), digits, tmp_path, 8)
 
     assert np.flatnonzero(np.diff([row["test_loss"] for row in history])).tolist() == [1, 3]
+
+
+def test_rates_fade_in_a_line_to_the_stop_epoch():
+    params = jax.tree.map(np.ones_like, steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0)))
+    config = Config(reset=("dense=0.8",), fade_epoch=2, stop_epoch=6)
+
+    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done) for done in range(1, 7)]
+
+    shares = [np.mean(each["dense"]["kernel"] != 1) for each in after]
+    assert shares == pytest.approx([0.8, 0.8, 0.6, 0.4, 0.2, 0], abs=0.01)
+
+
+def test_bfloat16_changes_the_logits_by_rounding_only(digits):
+    variables = {"params": steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0))}
+
+    exact, rounded = (jax.jit(Network(10, 512, low).apply)(variables, digits.test.images[:64]) for low in (False, True))
+
+    assert rounded.dtype == np.float32 and 0 < np.abs(rounded - exact).max() < 0.03 * np.abs(exact).max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reset": ("dense=1",), "restart": True},
+        {"method": "shrink_and_perturb", "reset": ("dense=1",), "shrink": 0.8, "perturb": 0.2},
+        {"method": "knowledge_evolution", "reset": ("dense=0.5",)},
+        {"method": "selective_reinit", "reset": ("dense=0.1",)},
+        {"method": "redo", "restart": True},
+        {"method": "continual_backprop", "replacement_rate": 0.01},
+    ],
+    ids=lambda options: options.get("method", "restart"),
+)
+def test_each_method_acts_when_due_learns_and_resumes(options, digits, tmp_path):
+    config = Config(learning_rate=1e-3, **options)
+    plain = [row["test_loss"] for row in train(Config(learning_rate=1e-3), digits, tmp_path / "plain", 5)]
+
+    whole = train(config, digits, tmp_path / "whole", 5)
+    train(config, digits, tmp_path / "parts", 2)
+
+    assert whole[0]["test_loss"] == pytest.approx(plain[0], rel=1e-3)
+    assert whole[-1]["test_loss"] != pytest.approx(plain[-1], rel=1e-2) and whole[-1]["test_accuracy"] > 0.8
+    assert losses(train(config, digits, tmp_path / "parts", 5)) == losses(whole)
 
 
 def test_early_stopping_keeps_the_best_weights(tmp_path):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from wr_jax.experiments.config import Config, DataConfig, UserError, require
+from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, UserError, require
 from wr_jax.experiments.console import console
 
 _Data = Annotated[DataConfig, tyro.conf.arg(name="")]
@@ -73,6 +73,28 @@ def reproduce(
     reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard)
 
 
+def search(
+    data: _Data,
+    out: Path,
+    training: Annotated[Training, tyro.conf.arg(name="")],
+    layers: tuple[str, ...] = LAYERS[2:],
+    epochs: int = 80,
+    trials: int = 20,
+) -> None:
+    """Find the layers, rates and timing of resets with the lowest validation loss. The test images are not used.
+
+    Args:
+        out: The folder for the trials and their plot. The same command resumes it.
+        layers: The layers that may be reset.
+        epochs: The length of a trial.
+        trials: The number of settings to try. The first has no resets.
+    """
+    from wr_jax.experiments.search import search
+
+    data.refuse_inside(out)
+    search(data, training, out, layers=layers, epochs=epochs, trials=trials)
+
+
 def report(folder: tyro.conf.Positional[Path]) -> None:
     """Write an HTML page, Markdown and CSV tables, and figures for the runs in a folder.
 
@@ -86,11 +108,11 @@ def report(folder: tyro.conf.Positional[Path]) -> None:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs one subcommand."""
-    commands = {"demo": demo, "train": train, "reproduce": reproduce, "report": report}
+    commands = {"demo": demo, "train": train, "reproduce": reproduce, "search": search, "report": report}
     try:
         tyro.extras.subcommand_cli_from_dict(commands, prog="wr-jax", description="Weights Reset in JAX.", args=args)
     except (UserError, OSError) as error:
         sys.exit(f"wr-jax: {error}")
     except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes from the last completed epoch.")
+        console.print("Stopped. The same command resumes where it stopped.")
         sys.exit(130)

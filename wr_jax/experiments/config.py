@@ -11,15 +11,33 @@ LARGE_SIZE = (300, 200)
 PAPER_SIZES = {"cifar100": (32, 32), "caltech101": LARGE_SIZE, "imagenette": LARGE_SIZE}
 LAYERS = ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "dense", "dense_1")
 
+Method = Literal[
+    "weights_reset", "shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"
+]
+_BY_RATE = ("reset", "every", "stop_epoch", "fade_epoch")
+_OPTIONS = {
+    "weights_reset": _BY_RATE,
+    "shrink_and_perturb": (*_BY_RATE, "shrink", "perturb"),
+    "knowledge_evolution": _BY_RATE,
+    "selective_reinit": _BY_RATE,
+    "redo": ("every", "stop_epoch", "tau"),
+    "continual_backprop": ("replacement_rate",),
+}
+
 
 class UserError(Exception):
     """Bad input. The command prints the message without a traceback."""
 
 
+def flag(name: str) -> str:
+    """A field as the command spells it."""
+    return f"--{name.replace('_', '-')}"
+
+
 def require(holds: bool, option: str, value: Any, rule: str) -> None:
     """Refuses an option's value."""
     if not holds:
-        raise UserError(f"--{option.replace('_', '-')} is {value}, but it must be {rule}.")
+        raise UserError(f"{flag(option)} is {value}, but it must be {rule}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +77,7 @@ class DataConfig:
     def split_options(self) -> list[str]:
         """The options given that choose a split."""
         names = ("test_share", "train_per_class", "train_list")
-        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+        return [flag(name) for name in names if getattr(self, name) is not None]
 
     def refuse_inside(self, out: Path) -> None:
         """Results inside the data would be read as a class the next time."""
@@ -73,15 +91,9 @@ class DataConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
-    """How to train. The number of epochs is not here: a longer run continues a shorter one."""
+class Training:
+    """How to train, apart from the resets."""
 
-    reset: tuple[str, ...] = ()
-    """Layers and their rates, such as: dense=1.0 dense_1=1.0. The others are conv2d and conv2d_1 to conv2d_3."""
-    every: int = 1
-    """Epochs from one reset to the next."""
-    stop_epoch: int | None = None
-    """No resets once this many epochs are complete."""
     seed: int = 0
     """The seed of the first weights, the shuffles, the noise and the resets."""
     width: int = 512
@@ -109,23 +121,69 @@ class Config:
     """With --patience: the share of each training class held out, unless the folder has both `test` and `val`."""
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("every", "width", "batch_size", "patience"):
+        for name in (field.name for field in dataclasses.fields(Training)):
+            value = getattr(self, name)
+            if name in ("width", "batch_size", "patience"):
                 require(value is None or value >= 1, name, value, "at least 1")
-            elif name in ("seed", "stop_epoch"):
-                require(value is None or 0 <= value < 2**31, name, value, "from 0 to 2**31 - 1")
             elif "dropout" in name:
                 require(0 <= value < 1, name, value, "at least 0 and under 1")
             elif name in ("weight_decay", "gaussian_noise", "l1l2"):
                 require(0 <= value < math.inf, name, value, "at least 0, and finite")
+        require(0 <= self.seed < 2**31, "seed", self.seed, "from 0 to 2**31 - 1")
         require(0 < self.learning_rate < math.inf, "learning_rate", self.learning_rate, "above 0, and finite")
         require(0 < self.validation_share < 1, "validation_share", self.validation_share, "between 0 and 1")
-        if not self.reset and (self.every != 1 or self.stop_epoch is not None):
-            raise UserError("--every and --stop-epoch time the resets, so they need --reset.")
-        if not self.patience and self.validation_share != Config.validation_share:
-            raise UserError("--validation-share is for early stopping, so it needs --patience.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Resets:
+    """What to reset, how and when."""
+
+    reset: tuple[str, ...] = ()
+    """Layers and their rates, such as: dense=1.0 dense_1=1.0. The others are conv2d and conv2d_1 to conv2d_3."""
+    every: int = 1
+    """Epochs from one reset to the next."""
+    stop_epoch: int | None = None
+    """No resets once this many epochs are complete."""
+    fade_epoch: int | None = None
+    """Once this many epochs are complete, the rates fall in a line, to 0 at --stop-epoch."""
+    restart: bool = False
+    """Replaced weights also lose their optimizer history."""
+    method: Method = "weights_reset"
+    """redo and continual_backprop act on every hidden layer, and take no --reset."""
+    shrink: float | None = None
+    """For shrink_and_perturb: the factor of the old weights."""
+    perturb: float | None = None
+    """For shrink_and_perturb: the factor of the fresh ones."""
+    tau: float = 0.1
+    """For redo: a unit is dormant at this share of its layer's mean activity."""
+    replacement_rate: float = 1e-4
+    """For continual_backprop: the share of mature units to replace at each step."""
+
+    def __post_init__(self) -> None:
+        stop, fade = self.stop_epoch, self.fade_epoch
+        require(1 <= self.every < 2**31, "every", self.every, "at least 1")
+        require(stop is None or 0 <= stop < 2**31, "stop_epoch", stop, "from 0 to 2**31 - 1")
+        require(fade is None or 0 <= fade < (stop or 0), "fade_epoch", fade, "at least 0, with a later --stop-epoch")
+        require(0 <= (self.shrink or 0) <= 1, "shrink", self.shrink, "from 0 to 1")
+        require(0 <= (self.perturb or 0) < math.inf, "perturb", self.perturb, "at least 0, and finite")
+        require(0 <= self.tau < 1, "tau", self.tau, "at least 0 and under 1")
+        require(0 <= self.replacement_rate <= 1, "replacement_rate", self.replacement_rate, "from 0 to 1")
+
         # One spelling for one configuration.
         object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
+        given = [field.name for field in dataclasses.fields(Resets) if getattr(self, field.name) != field.default]
+        takes = _OPTIONS[self.method]
+        if unused := [name for name in given if name not in (*takes, "method", "restart")]:
+            raise UserError(f"--method {self.method} takes no {flag(unused[0])}.")
+        needs = [name for name in ("reset", "shrink", "perturb") if name in takes and name not in given]
+        if given and needs:
+            cause = f"--method {self.method}" if "method" in given else flag(given[0])
+            raise UserError(f"{cause} needs {' and '.join(map(flag, needs))}.")
+
+    @property
+    def linked(self) -> bool:
+        """Whether the resets are a link after the optimizer. The paper's own happen between epochs."""
+        return self.restart or self.method != "weights_reset"
 
     @property
     def rates(self) -> dict[str, float]:
@@ -142,6 +200,17 @@ class Config:
             require(layer not in rates, "reset", " ".join(self.reset), f"one rate for {layer}")
             rates[layer] = rate
         return rates
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Training, Resets):
+    """How to train. The number of epochs is not here: a longer run continues a shorter one."""
+
+    def __post_init__(self) -> None:
+        Training.__post_init__(self)
+        Resets.__post_init__(self)
+        if not self.patience and self.validation_share != Config.validation_share:
+            raise UserError("--validation-share is for early stopping, so it needs --patience.")
 
 
 def from_json(kind: Any, fields: Mapping[str, Any]) -> Any:

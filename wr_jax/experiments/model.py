@@ -40,10 +40,14 @@ class Network(nn.Module):
 
     def features(self, images: jax.Array) -> jax.Array:
         """The convolutions, flattened."""
-        x = images.astype(jnp.float32) / 255
+        return self.maps(images)[-1].reshape(len(images), -1)
+
+    def maps(self, images: jax.Array) -> list[jax.Array]:
+        """The activations of each convolution."""
+        maps = [images.astype(jnp.float32) / 255]
         for name in LAYERS[:4]:
-            x = nn.relu(getattr(self, name)(x))
-        return x.reshape(len(x), -1)
+            maps.append(nn.relu(getattr(self, name)(maps[-1])))
+        return maps[1:]
 
     @nn.compact
     def head(self, features: jax.Array, *, train: bool = False) -> tuple[jax.Array, jax.Array]:
@@ -68,16 +72,18 @@ def make_network(config: Config, classes: int) -> Network:
 
 def training_loss(
     network: Network, l1l2: float, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
-) -> jax.Array:
-    """The mean cross-entropy of the `counted` examples of a batch, plus the L1+L2 penalty."""
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The mean cross-entropy of a batch's `counted` examples, plus the L1+L2 penalty; and the hidden activations."""
     bound = network.bind({"params": params}, rngs={"dropout": key})
-    hidden, logits = bound.head(bound.features(images), train=True)
+    maps = bound.maps(images)
+    hidden, logits = bound.head(maps[-1].reshape(len(images), -1), train=True)
+    activations = dict(zip(LAYERS, [*maps, hidden], strict=False))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     if not l1l2:
-        return jnp.mean(losses, where=counted)
+        return jnp.mean(losses, where=counted), activations
     losses += l1l2 * (_penalty(hidden).sum(1) + _penalty(nn.softmax(logits)).sum(1))
     weights = jax.tree.leaves((params["dense"], params["dense_1"]))
-    return jnp.mean(losses, where=counted) + l1l2 * sum(_penalty(w).sum() for w in weights)
+    return jnp.mean(losses, where=counted) + l1l2 * sum(_penalty(w).sum() for w in weights), activations
 
 
 def make_optimizer(config: Config) -> optax.GradientTransformation:

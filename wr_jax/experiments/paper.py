@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from wr_jax._files import write_json
 from wr_jax.experiments.config import Config, DataConfig, UserError, require
 from wr_jax.experiments.console import console
 from wr_jax.experiments.data import Dataset, load
-from wr_jax.experiments.files import write_json
 from wr_jax.experiments.progress import summary, train_with_progress
 from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS, Study, read_studies
 from wr_jax.experiments.report import write_report

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wr_jax._files import write_json
 from wr_jax.experiments.config import PAPER_SIZES, Config, DataConfig, from_json
-from wr_jax.experiments.files import write_json
 from wr_jax.experiments.store import FORMAT, DataFacts, Run, read_versioned
 
 Changes = Mapping[str, Any]  # To the fields of a `Config`.

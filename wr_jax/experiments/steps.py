@@ -4,6 +4,7 @@ Images reach the device in chunks of one shape, so each part compiles once and m
 data set. The last chunk is padded with examples that do not count.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ import numpy as np
 import optax
 
 from wr_jax._random import fused_key, key_words
-from wr_jax.experiments.config import Config
+from wr_jax.experiments.config import Config, Resets
 from wr_jax.experiments.data import Split
 from wr_jax.experiments.model import Network, make_optimizer, training_loss
+from wr_jax.experiments.resets import with_link
 
 _CHUNK = 32  # Batches.
 _BATCH = 32  # Examples in a batch of an evaluation.
@@ -51,27 +53,33 @@ def initial_params(network: Network, image_shape: tuple[int, ...], key: jax.Arra
     return network.init(fused_key(key_words(key)), jnp.zeros((1, *image_shape), jnp.uint8))["params"]
 
 
-def train_epoch(network: Network, config: Config, params: Any, opt_state: Any, split: Split, key: Any) -> Any:
-    """One update for each batch of `split`. Consumes `params` and `opt_state`, and returns the new ones."""
-    # Runs that differ only in their resets, seed or stopping share a compilation.
-    shared = Config(**{name: getattr(config, name) for name in ("optimizer", "learning_rate", "weight_decay", "l1l2")})
-    state = params, opt_state
+def train_epoch(
+    network: Network, config: Config, params: Any, opt_state: Any, split: Split, key: Any, done: int = 0
+) -> Any:
+    """One update for each batch of `split`, after `done` epochs. Consumes and returns `params` and `opt_state`."""
+    # Runs that differ only in their seed, their stopping, or resets between epochs share a compilation.
+    names = ["optimizer", "learning_rate", "weight_decay", "l1l2"]
+    names += [field.name for field in dataclasses.fields(Resets) if config.linked]
+    shared, state = Config(**{name: getattr(config, name) for name in names}), (params, opt_state)
     for number, chunk in enumerate(chunks(split, min(config.batch_size, len(split)))):
         # Waiting keeps the host one chunk ahead of the device, and no more.
-        state = _train_chunk(network, shared, jax.block_until_ready(state), chunk, key, number)
+        state = _train_chunk(network, shared, jax.block_until_ready(state), chunk, key, number, done)
     return state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_XLA)
-def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key: jax.Array, number: int) -> Any:
-    optimizer = make_optimizer(config)
+def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key: Any, number: int, done: int) -> Any:
+    optimizer = with_link(config, make_optimizer(config), key)  # An update takes the link's key from the state.
 
     def step(at: jax.Array, state: Any) -> Any:
         params, opt_state = state
         noise = fused_key(key_words(jax.random.fold_in(key, number * _CHUNK + at)))
         batch = chunk.images[at], chunk.labels[at], chunk.counted[at]
-        grads = jax.grad(training_loss, argnums=2)(network, config.l1l2, params, noise, *batch)
-        updates, opt_state = optimizer.update(grads, opt_state, params)
+        grads, activations = jax.grad(training_loss, 2, has_aux=True)(network, config.l1l2, params, noise, *batch)
+        # These are outputs of a ReLU, so their mean over the examples that count says all that a link reads.
+        shares = batch[2] / batch[2].sum()
+        activations = {name: jnp.tensordot(shares, x, 1) for name, x in activations.items()}
+        updates, opt_state = optimizer.update(grads, opt_state, params, epoch=done, grad=grads, activations=activations)
         return optax.apply_updates(params, updates), opt_state
 
     return jax.lax.fori_loop(0, chunk.batches, step, state)

@@ -18,9 +18,9 @@ import filelock
 import jax
 import numpy as np
 
+from wr_jax._files import atomic, remove_partials, write_json, write_text
 from wr_jax._selection import paths_of
 from wr_jax.experiments.config import Config, DataConfig, UserError, from_json
-from wr_jax.experiments.files import atomic, remove_partials, write_json, write_text
 
 FORMAT = 1
 History = list[dict[str, float]]

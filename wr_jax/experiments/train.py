@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-import wr_jax as wr
+from wr_jax._files import atomic
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Dataset
-from wr_jax.experiments.files import atomic
-from wr_jax.experiments.model import INITIALIZERS, Network, make_network, make_optimizer
-from wr_jax.experiments.steps import evaluate, initial_params, train_epoch
+from wr_jax.experiments.epochs import first_state, next_state, refuse_untrainable
+from wr_jax.experiments.model import Network, make_network
+from wr_jax.experiments.steps import evaluate, initial_params
 from wr_jax.experiments.store import DataFacts, History, Run, best, diverged
 
 
@@ -34,37 +34,25 @@ def train(
         snapshots: The epochs whose weights to keep, at `Run.snapshot`.
         on_epoch: Receives each new row of the history.
     """
-    run = Run(folder)
-    with run.writing(config, data.config, facts_of(data)):
+    run, facts = Run(folder), facts_of(data)
+    data = data.with_validation(config.validation_share) if config.patience else data
+    refuse_untrainable(config, data.train)
+    with run.writing(config, data.config, facts):
         history = run.history()
         if is_finished(config, history, epochs):
             return history
-        data = data.with_validation(config.validation_share) if config.patience else data
         network = make_network(config, len(data.classes))
-        init_key, noise_key, reset_key = jax.random.split(jax.random.key(config.seed), 3)
-
-        params = initial_params(Network(network.classes, network.width), data.train.images.shape[1:], init_key)
-        state = {"params": params, "optimizer": jax.jit(make_optimizer(config).init)(params)}
+        state = first_state(config, network, data.train)
         if config.patience:
-            state["best"] = jax.tree.map(jnp.copy, params)
+            state["best"] = jax.tree.map(jnp.copy, state["params"])
         if history or run.has_checkpoint():
             state, history = run.restore(state)
             run.save(state, history)
 
         while not is_finished(config, history, epochs):
             start, done = time.perf_counter(), len(history)
-            timing = {
-                "step": done,
-                "steps_per_epoch": 1,
-                "every": config.every,
-                "stop_epoch": config.stop_epoch,
-            }
-            params = wr.reset_if_due(state["params"], reset_key, config.rates, INITIALIZERS, **timing)
-            shuffled = data.train[np.random.RandomState([config.seed, done]).permutation(len(data.train))]
-            noise = jax.random.fold_in(noise_key, done)
-            params, state["optimizer"] = train_epoch(network, config, params, state["optimizer"], shuffled, noise)
-            state["params"] = params
-
+            state = next_state(config, network, data.train, state, done)
+            params = state["params"]
             row = {"epoch": done + 1, **_measure(network, params, data, validate=bool(config.patience))}
             history.append(row | {"seconds": round(time.perf_counter() - start, 3)})
             if config.patience and best(history, "validation_loss") is history[-1]:

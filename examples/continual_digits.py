@@ -1,0 +1,102 @@
+"""A long stream of tasks: scikit-learn's digits, with the pixels shuffled anew for each. Who goes on learning?
+
+A task is one pass through the images. Each batch is scored before it is trained on, so no image has been seen in
+that shuffle. Run as a script, this prints a table and saves `continual_digits.png`.
+"""
+
+import itertools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from sklearn.datasets import load_digits
+
+import wr_jax as wr
+from wr_jax.plots import plot_curves
+
+digits = load_digits()
+images, labels = jnp.asarray(digits.data / 16, jnp.float32), jnp.asarray(digits.target)
+BATCH, LEARNING_RATE = 16, 1e-2
+STEPS = len(labels) // BATCH
+HIDDEN = ["Dense_0", "Dense_1", "Dense_2"]
+WIRING = dict(itertools.pairwise([*HIDDEN, "Dense_3"]))
+
+
+class Network(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        activations = {}
+        for name in HIDDEN:
+            x = activations[name] = nn.relu(nn.Dense(64, kernel_init=nn.initializers.he_normal())(x))
+        return nn.Dense(10)(x), activations
+
+
+def init(key):
+    return Network().init(key, images[:1])["params"]
+
+
+fresh, rng = wr.from_init(init), jax.random.key(0)
+each_task = {"rng": rng, "steps_per_epoch": STEPS}
+LINKS = {
+    "Adam": None,
+    "Weights Reset": wr.weights_reset(0.1, fresh, **each_task),
+    "shrink and perturb": wr.methods.shrink_and_perturb(1.0, fresh, shrink=0.8, perturb=0.2, **each_task),
+    "knowledge evolution": wr.methods.knowledge_evolution(0.5, fresh, **each_task),
+    "selective reinit": wr.methods.selective_reinit(1e-5, fresh, **each_task),
+    "ReDo": wr.methods.redo(WIRING, fresh, tau=0.1, **each_task),
+    "continual backprop": wr.methods.continual_backprop(WIRING, fresh, replacement_rate=1e-4, rng=rng),
+}
+
+
+def stream(link, seeds, tasks, learning_rate=LEARNING_RATE):
+    """The accuracy on each task and the share of dead units after it, each of shape (seeds, tasks)."""
+    adam = optax.adam(learning_rate)
+    tx = wr.with_restart(adam, link) if link else optax.with_extra_args_support(adam)
+
+    def loss(params, x, y):
+        logits, activations = Network().apply({"params": params}, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), (logits, activations)
+
+    @jax.jit
+    def run(seed):
+        init_key, task_key, reset_key = jax.random.split(jax.random.key(seed), 3)
+
+        def step(carry, batch):
+            params, state = carry
+            grads, (logits, activations) = jax.grad(loss, has_aux=True)(params, *batch)
+            updates, state = tx.update(grads, state, params, rng=reset_key, grad=grads, activations=activations)
+            return (optax.apply_updates(params, updates), state), jnp.mean(logits.argmax(1) == batch[1])
+
+        def task(carry, number):
+            pixel_key, order_key = jax.random.split(jax.random.fold_in(task_key, number))
+            x = jax.random.permutation(pixel_key, images, axis=1)
+            order = jax.random.permutation(order_key, len(labels))[: STEPS * BATCH].reshape(STEPS, BATCH)
+            carry, accuracies = jax.lax.scan(step, carry, (x[order], labels[order]))
+            dead = wr.methods.dormant_share(carry[0], WIRING, Network().apply({"params": carry[0]}, x)[1])
+            return carry, (accuracies.mean(), sum(dead.values()) / len(dead))
+
+        params = init(init_key)
+        return jax.lax.scan(task, (params, tx.init(params)), jnp.arange(tasks))[1]
+
+    return np.stack([run(seed) for seed in seeds], axis=1)
+
+
+if __name__ == "__main__":
+    results = {}
+    print("| Method | Accuracy, first 10 tasks | Last 50 | Range over seeds | Dead units, last 50 |\n|---|---|---|---|---|")
+    for name, link in LINKS.items():
+        accuracy, dead = results[name] = stream(link, seeds=(0, 1, 2), tasks=300)
+        late = accuracy[:, -50:].mean(1)
+        cells = f"{accuracy[:, :10].mean():.3f} | {late.mean():.3f} | {late.min():.3f} to {late.max():.3f}"
+        print(f"| {name} | {cells} | {dead[:, -50:].mean():.0%} |", flush=True)
+
+    panels = {
+        title: {name: result[at].reshape(3, -1, 10).mean(2) for name, result in results.items()}
+        for at, title in enumerate(["accuracy", "share of dead units"])
+    }
+    figure = plot_curves(panels, styles={"Adam": {"color": "k"}})
+    for axis in figure.axes:
+        axis.set_xlabel("tens of tasks")
+    figure.savefig("continual_digits.png", dpi=100)

@@ -1,0 +1,146 @@
+"""Each rule against plain NumPy, and bad arguments."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import HE, KEY, ZEROS, loss, network
+
+import wr_jax as wr
+from wr_jax import methods
+
+PARAMS = jax.tree.map(lambda w: w + 0.1, network())
+FRESH = wr.reset(PARAMS, KEY, 1.0, HE)
+WIRING = {"body": "head"}
+
+
+def test_shrink_and_perturb_blends_the_masked_weights():
+    rates = {"body": 1.0, "head": 0.5}
+
+    after = methods.apply_shrink_and_perturb(PARAMS, KEY, rates, HE, shrink=0.4, perturb=0.1)
+
+    def blend(mask, w, xi):
+        return np.where(mask, 0.4 * np.array(w) + 0.1 * np.array(xi), w)
+
+    chex.assert_trees_all_close(after, jax.tree.map(blend, wr.reset_mask(PARAMS, KEY, rates), PARAMS, FRESH), atol=1e-7)
+
+
+def test_knowledge_evolution_keeps_its_mask_and_changes_its_values():
+    mask_key = jax.random.key(7)
+    mask = wr.reset_mask(PARAMS, mask_key, 0.5)
+
+    for key in (KEY, jax.random.key(1)):
+        after = methods.apply_knowledge_evolution(PARAMS, key, 0.5, HE, mask_rng=mask_key)
+
+        expected = jax.tree.map(np.where, mask, wr.reset(PARAMS, key, 1.0, HE), PARAMS)
+        chex.assert_trees_all_close(after, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("criterion", ["threshold", "fraction"])
+@pytest.mark.parametrize("utility", ["gradient", "magnitude"])
+def test_selective_reinit_redraws_the_least_useful(utility, criterion):
+    grad = jax.grad(loss)(PARAMS) if utility == "gradient" else None
+
+    after = methods.apply_selective_reinit(
+        PARAMS, KEY, {"*/kernel": 0.25}, HE, grad=grad, utility=utility, criterion=criterion
+    )
+
+    for name, layer in PARAMS.items():
+        w = np.array(layer["kernel"])
+        worth = np.abs(w * np.array(grad[name]["kernel"]) if grad else w)
+        limit = 0.25 * worth.mean() if criterion == "threshold" else np.sort(worth.ravel())[w.size // 4 - 1]
+        assert 0 < np.sum(worth <= limit) < w.size
+        np.testing.assert_allclose(after[name]["kernel"], np.where(worth <= limit, FRESH[name]["kernel"], w), atol=1e-7)
+        np.testing.assert_array_equal(after[name]["bias"], layer["bias"])
+
+
+def test_a_fraction_under_one_weight_is_met_on_average_and_ties_are_fair():
+    def taken(key):
+        return (
+            methods.apply_selective_reinit(jnp.ones(4), key, 0.1, ZEROS, utility="magnitude", criterion="fraction") == 0
+        )
+
+    shares = jax.vmap(taken)(jax.random.split(KEY, 4000)).mean(0)
+
+    np.testing.assert_allclose(shares, 0.1, atol=5 * np.sqrt(0.09 / 4000))
+
+
+def recycled(params, fresh, units):
+    params = jax.tree.map(np.array, params)
+    params["body"]["kernel"][:, units] = np.array(fresh["body"]["kernel"])[:, units]
+    params["body"]["bias"][units] = 0
+    params["head"]["kernel"][units] = 0
+    return params
+
+
+def test_redo_recycles_the_units_at_or_below_tau():
+    activations = np.random.default_rng(0).normal(size=(5, 3, 16)).astype("f4") * np.linspace(0, 1, 16, dtype="f4")
+    means = np.abs(activations).mean((0, 1))
+    units = means / means.mean() <= 0.4
+
+    after = methods.apply_redo(PARAMS, KEY, WIRING, HE, activations={"body": activations}, tau=0.4)
+
+    chex.assert_trees_all_close(after, recycled(PARAMS, FRESH, units), atol=1e-7)
+    assert methods.dormant_share(PARAMS, WIRING, {"body": activations}, tau=0.4) == {"body": units.mean()}
+    assert 1 < units.sum() < 8 and methods.dormant_share(PARAMS, WIRING, {"body": 0 * activations}) == {"body": 1}
+
+
+def test_continual_backprop_follows_a_plain_loop():
+    random, options = np.random.default_rng(0), {"replacement_rate": 0.11, "decay": 0.9, "maturity": 3}
+    params, usage = PARAMS, methods.initial_usage(PARAMS, WIRING)
+    utility, age, owed, counts = np.zeros(16), np.zeros(16, int), 0.0, []
+
+    for step in range(30):
+        params = jax.tree.map(lambda w: w + 0.05 * random.normal(size=w.shape).astype("f4"), params)
+        activations, key = random.normal(size=(4, 16)).astype("f4"), jax.random.fold_in(KEY, step)
+        age += 1
+        utility = 0.9 * utility + 0.1 * np.abs(activations).mean(0) * np.abs(np.array(params["head"]["kernel"])).mean(1)
+        mature = np.flatnonzero(age > 3)
+        count, owed = divmod(owed + 0.11 * len(mature), 1)
+        units = mature[np.argsort((utility / (1 - 0.9**age))[mature])[: int(count)]]
+        utility[units], age[units] = 0, 0
+        expected = recycled(params, wr.reset(params, key, 1.0, HE), units)
+        counts.append(count)
+
+        params, usage = methods.apply_continual_backprop(
+            params, key, WIRING, HE, activations={"body": activations}, usage=usage, **options
+        )
+
+        chex.assert_trees_all_close(params, expected, atol=1e-6)
+        chex.assert_trees_all_close(tuple(usage["body"]), (utility, age, owed), atol=1e-5)
+    assert set(counts) == {0, 1, 2}
+
+
+def redo(wiring=WIRING, params=PARAMS, **options):
+    return methods.apply_redo(params, KEY, wiring, HE, **{"activations": {"body": jnp.ones((2, 16))}} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: methods.apply_shrink_and_perturb(PARAMS, KEY, 1.0, HE, shrink=2, perturb=0), "`shrink` is 2.0"),
+        (lambda: methods.apply_shrink_and_perturb(PARAMS, KEY, 1.0, HE, shrink=1, perturb=np.nan), "`perturb` is nan"),
+        (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE), "Pass `grad`"),
+        (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE, grad=PARAMS["head"]), "structure of `params`"),
+        (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE, criterion="lowest"), "`criterion` is 'lowest'"),
+        (lambda: redo(["body", "head"]), "`wiring` must map"),
+        (lambda: redo({"bod": "head"}), "closest paths are 'body'"),
+        (lambda: redo({"head": "body"}), "12 inputs, reads the 8 units"),
+        (lambda: redo({"body": []}), "no reader with a kernel"),
+        (lambda: redo({"body": ["head", "head"]}), "twice as a reader"),
+        (lambda: redo(params={**PARAMS, "head": {"kernel": jnp.ones((32, 2))}}), "32 inputs, reads the 16 units"),
+        (lambda: redo(params={**PARAMS, "body": {**PARAMS["body"], "gain": jnp.ones(16)}}), "not a plain dense"),
+        (lambda: redo(activations={"Body": jnp.ones(16)}), r"has the keys \['Body'\]"),
+        (lambda: redo(activations={"body": jnp.ones((16, 2))}), "16 units on axis -1"),
+        (lambda: redo(activations={"body": (jnp.ones(16),)}), "is a tuple"),
+        (lambda: redo(tau=1.0), "`tau` is 1.0"),
+        (
+            lambda: methods.apply_continual_backprop(PARAMS, KEY, WIRING, HE, activations={}, usage=None),
+            "initial_usage",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,105 @@
+import math
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support import HE, KEY, network
+
+import wr_jax as wr
+from wr_jax.search import SearchFileError, Setting, find_setting
+
+LAYERS = ["stem", "body", "head"]
+
+
+def likes_the_head(setting, epochs):
+    """Best when the head alone is reset, at rate 0.7, every other epoch."""
+    rates = {layer: setting.rates.get(layer, 0) for layer in LAYERS}
+    loss = abs(rates["head"] - 0.7) + rates["body"] + rates["stem"] + abs(setting.every - 2) / 10
+    return [1 + loss] * epochs
+
+
+def test_it_improves_on_its_opening_guesses_and_never_repeats_a_setting():
+    result = find_setting(likes_the_head, LAYERS, epochs=20, trials=25)
+
+    assert result.trials[0].setting == Setting({}) and len({str(trial.setting) for trial in result.trials}) == 25
+    assert list(result.best.setting.rates) == ["head"]
+    assert result.best.loss < min(trial.loss for trial in result.trials[:4]) - 0.4
+
+
+def test_a_setting_that_loses_early_and_wins_late_is_not_cut_but_a_spent_run_is():
+    def train(setting, epochs):
+        for epoch in range(1, epochs + 1):
+            if not setting.rates:
+                yield 2 + abs(epoch - 4) / 10
+            else:
+                yield 3 + epoch / 100 if epoch <= setting.stop_epoch else 1
+
+    plain, first = find_setting(train, LAYERS, epochs=80, trials=2, patience=5).trials
+
+    assert (plain.epoch, len(plain.losses)) == (4, 9)
+    assert (first.epoch, first.loss, len(first.losses)) == (69, 1, 74)
+
+
+def test_no_resets_wins_plainly_when_a_setting_is_better_only_before_its_first_reset():
+    result = find_setting(lambda setting, _: [0.9, 2, 2, 2] if setting.rates else [1, 2, 2, 2], LAYERS, epochs=4)
+
+    assert result.best.setting == Setting({}) and "No resets is best" in str(result)
+
+
+def test_diverging_trials_lose_and_do_not_stop_the_search(tmp_path):
+    def train(setting, epochs):
+        yield from [1.0 if list(setting.rates) == ["head"] else math.nan] * epochs
+
+    result = find_setting(train, ["body", "head"], epochs=9, trials=12, file=tmp_path / "search.json")
+
+    assert result.best.loss == 1 and len(result.trials[0].losses) == 1
+    assert str(find_setting(None, ["body", "head"], epochs=9, trials=12, file=tmp_path / "search.json")) == str(result)
+
+
+def test_an_interrupted_search_resumes_to_the_same_trials(tmp_path):
+    calls, options = [], {"epochs": 20, "trials": 12, "file": tmp_path / "new" / "search.json"}
+
+    def train(setting, epochs):
+        calls.append(setting)
+        if len(calls) in (6, 10):
+            raise KeyboardInterrupt
+        return likes_the_head(setting, epochs)
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            find_setting(train, LAYERS, **options)
+
+    assert find_setting(train, LAYERS, **options) == find_setting(likes_the_head, LAYERS, epochs=20, trials=12)
+    assert len(calls) == 14
+
+
+def test_it_ends_when_every_setting_has_been_tried():
+    assert len(find_setting(likes_the_head, ["head"], epochs=2, trials=50).trials) <= 11
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "search": {"layers": ["x"]}}'])
+def test_a_foreign_file_is_refused_and_left_alone(text, tmp_path):
+    (file := tmp_path / "notes.json").write_text(text)
+
+    with pytest.raises(SearchFileError, match=r"notes\.json"):
+        find_setting(likes_the_head, LAYERS, epochs=5, file=file)
+    assert file.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [(0.5, "returned 0.5"), (np.array(0.5), "returned"), ([], "gave none"), ([1] * 6, "gave more"), ([(1, 2)], "one")],
+)
+def test_a_training_function_that_gives_something_else_is_told_so(returned, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        find_setting(lambda setting, epochs: returned, LAYERS, epochs=5)
+
+
+def test_the_printed_lines_run():
+    result = find_setting(likes_the_head, ["body", "head"], epochs=9, trials=4)
+    scope = {"optax": optax, "wr": wr, "optimizer": optax.sgd(1), "initializers": HE, "rng": KEY, "steps_per_epoch": 3}
+
+    exec("\n".join(line.strip() for line in str(result).splitlines()[-3:]), scope)
+
+    assert scope["rates"] == result.best.setting.rates and jax.tree.leaves(scope["tx"].init(network()))

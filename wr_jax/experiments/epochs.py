@@ -1,0 +1,43 @@
+"""A run's state, and how an epoch moves it on. Everything random follows from the seed and the epoch's number."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from wr_jax.experiments.config import Config, UserError
+from wr_jax.experiments.data import Split
+from wr_jax.experiments.model import Network, make_optimizer
+from wr_jax.experiments.resets import reset_between_epochs, with_link
+from wr_jax.experiments.steps import initial_params, train_epoch
+
+
+def refuse_untrainable(config: Config, split: Split) -> None:
+    """Raises if every update would be lost to a reset."""
+    timed = config.linked and config.method != "continual_backprop"
+    if timed and config.every == 1 and len(split) <= config.batch_size:
+        raise UserError(
+            "An epoch is one batch, and these resets replace an epoch's first update, so the weights could never "
+            "train. Lower --batch-size, or raise --every."
+        )
+
+
+def first_state(config: Config, network: Network, split: Split) -> dict[str, Any]:
+    """The weights and the optimizer's state before any training."""
+    init_key, _, reset_key = _keys(config)
+    params = initial_params(Network(network.classes, network.width), split.images.shape[1:], init_key)
+    return {"params": params, "optimizer": jax.jit(with_link(config, make_optimizer(config), reset_key).init)(params)}
+
+
+def next_state(config: Config, network: Network, split: Split, state: dict[str, Any], done: int) -> dict[str, Any]:
+    """The state after one more epoch than `done`: a reset if one is due, then a new shuffle. Consumes `state`."""
+    _, noise_key, reset_key = _keys(config)
+    params = reset_between_epochs(config, state["params"], reset_key, done)
+    shuffled = split[np.random.RandomState([config.seed, done]).permutation(len(split))]
+    noise = jax.random.fold_in(noise_key, done)
+    params, opt_state = train_epoch(network, config, params, state["optimizer"], shuffled, noise, done)
+    return state | {"params": params, "optimizer": opt_state}
+
+
+def _keys(config: Config) -> jax.Array:
+    return jax.random.split(jax.random.key(config.seed), 3)

@@ -1,0 +1,58 @@
+"""Turns a run's options into resets.
+
+The paper's method runs between epochs, as the authors' does. The other methods, and restarts, are links.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import optax
+
+import wr_jax as wr
+from wr_jax.experiments.config import LAYERS, Config
+from wr_jax.experiments.model import INITIALIZERS
+
+_WIRING = dict(itertools.pairwise(LAYERS))
+
+
+def reset_between_epochs(config: Config, params: Any, key: jax.Array, done: int) -> Any:
+    """The weights for the epoch that follows `done` completed ones."""
+    if config.linked:
+        return params
+    timing = {"step": done, "steps_per_epoch": 1, "every": config.every, "stop_epoch": config.stop_epoch}
+    return wr.reset_if_due(params, key, _rates(config), INITIALIZERS, **timing)
+
+
+def with_link(config: Config, optimizer: Any, key: jax.Array) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, and the run's link if it has one. `update` takes `epoch`, `grad` and `activations`."""
+    if not config.linked:
+        return optax.with_extra_args_support(optimizer)
+    return (wr.with_restart if config.restart else optax.chain)(optimizer, _link(config, key))
+
+
+def _link(config: Config, key: jax.Array) -> optax.GradientTransformation:
+    # The chain is our own, so there is nothing to check.
+    common: dict[str, Any] = {"initializers": INITIALIZERS, "rng": key, "check": False}
+    timed = common | {"steps_per_epoch": None, "every": config.every, "stop_epoch": config.stop_epoch}
+    match config.method:
+        case "weights_reset":
+            return wr.weights_reset(_rates(config), **timed)
+        case "shrink_and_perturb":
+            assert config.shrink is not None and config.perturb is not None
+            return wr.methods.shrink_and_perturb(_rates(config), shrink=config.shrink, perturb=config.perturb, **timed)
+        case "knowledge_evolution":
+            return wr.methods.knowledge_evolution(_rates(config), **timed)
+        case "selective_reinit":
+            return wr.methods.selective_reinit(_rates(config), **timed)
+        case "redo":
+            return wr.methods.redo(_WIRING, tau=config.tau, **timed)
+        case "continual_backprop":
+            return wr.methods.continual_backprop(_WIRING, replacement_rate=config.replacement_rate, **common)
+
+
+def _rates(config: Config) -> dict[str, Any]:
+    if config.fade_epoch is None or config.stop_epoch is None:
+        return config.rates
+    length = config.stop_epoch - config.fade_epoch
+    return {layer: optax.linear_schedule(rate, 0.0, length, config.fade_epoch) for layer, rate in config.rates.items()}

@@ -1,0 +1,81 @@
+"""`wr-jax search`: `wr_jax.search` on the paper's network."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from wr_jax._files import atomic
+from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, UserError, flag, require
+from wr_jax.experiments.console import console, progress_bar
+from wr_jax.experiments.data import load
+from wr_jax.experiments.epochs import first_state, next_state
+from wr_jax.experiments.model import make_network
+from wr_jax.experiments.steps import evaluate
+from wr_jax.experiments.store import Run
+from wr_jax.experiments.train import facts_of
+from wr_jax.plots import plot_search
+from wr_jax.search import PATIENCE, SearchFileError, Setting, find_setting
+
+
+def search(data: DataConfig, training: Training, out: Path, *, layers: Sequence[str], epochs: int, trials: int) -> None:
+    """Runs the trials that `out` still lacks, and shows the result. The arguments are the command's."""
+    require(bool(layers) and set(layers) <= set(LAYERS), "layers", " ".join(layers), f"among {', '.join(LAYERS)}")
+    require(epochs >= 2, "epochs", epochs, "at least 2")
+    require(trials >= 2, "trials", trials, "at least 2")
+    base = Config(**vars(training) | {"patience": training.patience or PATIENCE})
+    dataset = load(data)
+    held = dataset.with_validation(base.validation_share)
+    train_split, validation = held.train, held.validation
+    console.print(f"{dataset.summary()}\nSettings are scored on {len(validation):,} validation images.")
+    network = make_network(base, len(dataset.classes))
+
+    with Run(out).writing(base, data, facts_of(dataset)), progress_bar() as bar:
+        task = bar.add_task("", total=epochs)
+
+        def train(setting: Setting, epochs: int) -> Iterator[float]:
+            bar.reset(task, description=str(setting))
+            config = _configured(base, setting)
+            state = first_state(config, network, train_split)
+            for done in range(epochs):
+                state = next_state(config, network, train_split, state, done)
+                bar.advance(task)
+                yield evaluate(network, state["params"], validation)[0]
+
+        try:
+            result = find_setting(
+                train,
+                [layer for layer in LAYERS if layer in layers],
+                epochs=epochs,
+                trials=trials,
+                seed=base.seed,
+                patience=training.patience or PATIENCE,
+                file=out / "trials.json",
+                on_trial=lambda trial: console.print(f"{trial.loss:.4f}  {trial.setting}"),
+            )
+        except SearchFileError as error:
+            raise UserError(str(error)) from None
+        with atomic(out / "curves.png") as file:
+            plot_search(result).savefig(file, dpi=110)
+
+    console.print(f"\n{result}")
+    if result.best.epoch:
+        plain = dataclasses.replace(base, patience=None, validation_share=Config.validation_share)
+        options = [*_options(data), *_options(_configured(plain, result.best.setting))]
+        command = ["wr-jax", "train", *options, "--epochs", str(result.best.epoch), "--out", f"{out.resolve()}-best"]
+        console.print(f"\nTo train on all the training images, and test:\n\n    {shlex.join(command)}")
+    console.print(f"\nSaved {out / 'curves.png'}")
+
+
+def _configured(base: Config, setting: Setting) -> Config:
+    reset = tuple(f"{layer}={rate}" for layer, rate in setting.rates.items())
+    return dataclasses.replace(base, reset=reset, every=setting.every, stop_epoch=setting.stop_epoch)
+
+
+def _options(config: Any) -> Iterator[str]:
+    """The words of a command line that give `config`."""
+    for field in dataclasses.fields(config):
+        if (value := getattr(config, field.name)) != field.default:
+            yield flag(field.name)
+            yield from () if value is True else map(str, value if isinstance(value, tuple) else [value])

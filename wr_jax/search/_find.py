@@ -1,0 +1,87 @@
+"""The search's loop."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wr_jax._clock import whole_number
+from wr_jax.search._journal import read_trials, write_trials
+from wr_jax.search._result import Result, Setting, Trial
+from wr_jax.search._space import propose
+
+PATIENCE = 15
+
+
+def find_setting(
+    train: Callable[[Setting, int], Iterable[Any]],
+    layers: Sequence[str],
+    *,
+    epochs: int,
+    trials: int = 20,
+    seed: int = 0,
+    patience: int = PATIENCE,
+    file: str | Path | None = None,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
+) -> Result:
+    """Finds the layers, rates, period and `stop_epoch` with the lowest validation loss. No resets is tried first.
+
+    Args:
+        train: `train(setting, epochs)` trains a new model, and returns or yields its validation loss after each
+            epoch. Keep the test set out of it.
+        layers: Patterns for the layers that may be reset, from the input to the output.
+        epochs: The length of a trial. Resets win late, so use the length that you will train for.
+        trials: The number of settings to try, with those already in `file`.
+        seed: Of the choice of settings.
+        patience: If `train` yields, a trial ends after this many epochs with no reset and no new lowest loss. It
+            is never cut while resets are still to come, nor for being behind another trial.
+        file: Keeps each finished trial, so that the same call resumes. Use a new file for a new model or data.
+        on_trial: Receives each new trial.
+
+    Examples:
+        >>> def train(setting, epochs):
+        ...     return [2 - setting.rates.get("head", 0)] * epochs
+        >>> find_setting(train, ["head"], epochs=10, trials=3).best.setting
+        Setting(rates={'head': 1.0}, every=1, stop_epoch=8)
+    """
+    names = list(layers)
+    if isinstance(layers, str) or not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`layers` must be a list of patterns, such as ['Dense_0', 'Dense_1'], not {layers!r}.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"`layers` has a pattern twice: {names}.")
+    epochs, trials = whole_number("epochs", epochs, least=2), whole_number("trials", trials, least=2)
+    seed, patience = whole_number("seed", seed, least=0), whole_number("patience", patience, least=1)
+
+    arguments = {"layers": names, "epochs": epochs, "seed": seed, "patience": patience}
+    done = [] if file is None else read_trials(Path(file), arguments)
+    while len(done) < trials:
+        if file is not None and not done:
+            write_trials(Path(file), arguments, done)  # A place that cannot be written fails before any training.
+        if (setting := propose(names, epochs, done, seed)) is None:
+            break
+        done.append(_try(train, setting, epochs, patience))
+        if file is not None:
+            write_trials(Path(file), arguments, done)
+        on_trial(done[-1])
+    return Result(tuple(done))
+
+
+def _try(train: Callable[[Setting, int], Iterable[Any]], setting: Setting, epochs: int, patience: int) -> Trial:
+    given = train(setting._replace(rates=dict(setting.rates)), epochs)
+    if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        raise TypeError(f"`train` must give the validation loss after each epoch, but it returned {given!r}.")
+    trial, lazy = Trial(setting, ()), iter(given) is given
+    for loss in itertools.islice(given, epochs + (not lazy)):
+        if np.ndim(loss) or loss is None:
+            raise TypeError(f"`train` must give one number for each epoch, but it gave {loss!r:.80}.")
+        trial = Trial(setting, (*trial.losses, float(loss)))
+        settled = max(trial.epoch or 0, setting.stop_epoch or 0)
+        if lazy and (not math.isfinite(loss) or len(trial.losses) >= settled + patience):
+            break
+    if not 1 <= len(trial.losses) <= epochs:
+        found = "more" if trial.losses else "none"
+        raise ValueError(f"`train` must give one validation loss for each of the {epochs} epochs, but it gave {found}.")
+    return trial

@@ -1,0 +1,78 @@
+"""What a search tried, and what it found."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Setting(NamedTuple):
+    """The arguments of `wr.weights_reset` or `wr.reset_if_due` that a search chooses. No `rates` is no resets."""
+
+    rates: Mapping[str, float]
+    every: int = 1
+    stop_epoch: int | None = None
+
+    def __str__(self) -> str:
+        rates = " ".join(f"{layer}={rate}" for layer, rate in self.rates.items())
+        return f"{rates}, every {self.every}, stop_epoch {self.stop_epoch}" if rates else "no resets"
+
+
+class Trial(NamedTuple):
+    """A setting, and its validation loss after each epoch that it trained."""
+
+    setting: Setting
+    losses: tuple[float, ...]
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch with the lowest loss. Epochs before the first reset say nothing of a setting, and do not count."""
+        first = self.setting.every + 1 if self.setting.rates else 1
+        finite = [(loss, epoch) for epoch, loss in enumerate(self.losses, 1) if epoch >= first and math.isfinite(loss)]
+        return min(finite)[1] if finite else None
+
+    @property
+    def loss(self) -> float:
+        """The loss of that epoch, or infinity."""
+        return self.losses[self.epoch - 1] if self.epoch else math.inf
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """The trials in the order run; the first has no resets. Prints as a table, a verdict and the lines to paste."""
+
+    trials: tuple[Trial, ...]
+
+    @property
+    def ranked(self) -> list[Trial]:
+        """The trials from the lowest loss up. No resets wins a tie."""
+        return sorted(self.trials, key=lambda trial: trial.loss)
+
+    @property
+    def best(self) -> Trial:
+        """The trial with the lowest loss."""
+        return self.ranked[0]
+
+    def __repr__(self) -> str:
+        def row(*cells: Any) -> str:
+            return "{:>15}  {:>8}  {:>7}  {}".format(*cells)
+
+        table = [row("validation loss", "at epoch", "trained", "setting")]
+        table += [row(f"{t.loss:.4f}", t.epoch or "", len(t.losses), t.setting) for t in self.ranked]
+        return "\n".join([*table, "", self._verdict()])
+
+    def _verdict(self) -> str:
+        best, plain = self.best, self.trials[0]
+        if best.epoch is None:
+            return "No trial reached a finite loss. Check the training function."
+        if best is plain:
+            return f"No resets is best: no setting beat its {plain.loss:.4f}. Train for {plain.epoch} epochs."
+        rates, every, stop_epoch = best.setting
+        return (
+            f"Resets lower the validation loss from {plain.loss:.4f} to {best.loss:.4f}. The lowest of "
+            f"{len(self.trials)} flatters the winner, so confirm a small gain with other seeds.\n"
+            f"Train for {best.epoch} epochs with:\n\n"
+            f"    rates = {dict(rates)!r}\n"
+            f"    timing = dict(steps_per_epoch=steps_per_epoch, every={every}, stop_epoch={stop_epoch})\n"
+            "    tx = optax.chain(optimizer, wr.weights_reset(rates, initializers, rng=rng, **timing))"
+        )
