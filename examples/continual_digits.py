@@ -18,7 +18,7 @@ from wr_jax.plots import plot_curves
 
 digits = load_digits()
 images, labels = jnp.asarray(digits.data / 16, jnp.float32), jnp.asarray(digits.target)
-BATCH, LEARNING_RATE = 16, 1e-2
+BATCH, LEARNING_RATE = 16, 3e-3
 STEPS = len(labels) // BATCH
 HIDDEN = ["Dense_0", "Dense_1", "Dense_2"]
 WIRING = dict(itertools.pairwise([*HIDDEN, "Dense_3"]))
@@ -39,14 +39,15 @@ def init(key):
 
 fresh, rng = wr.from_init(init), jax.random.key(0)
 each_task = {"rng": rng, "steps_per_epoch": STEPS}
+# Each setting is the best of three on a stream with another seed.
 LINKS = {
     "Adam": None,
     "Weights Reset": wr.weights_reset(0.1, fresh, **each_task),
-    "shrink and perturb": wr.methods.shrink_and_perturb(1.0, fresh, shrink=0.8, perturb=0.2, **each_task),
-    "knowledge evolution": wr.methods.knowledge_evolution(0.5, fresh, **each_task),
+    "shrink and perturb": wr.methods.shrink_and_perturb(1.0, fresh, shrink=0.5, perturb=0.5, **each_task),
+    "knowledge evolution": wr.methods.knowledge_evolution(0.8, fresh, **each_task),
     "selective reinit": wr.methods.selective_reinit(1e-5, fresh, **each_task),
     "ReDo": wr.methods.redo(WIRING, fresh, tau=0.1, **each_task),
-    "continual backprop": wr.methods.continual_backprop(WIRING, fresh, replacement_rate=1e-4, rng=rng),
+    "continual backprop": wr.methods.continual_backprop(WIRING, fresh, replacement_rate=3e-3, rng=rng),
 }
 
 
@@ -85,7 +86,8 @@ def stream(link, seeds, tasks, learning_rate=LEARNING_RATE):
 
 if __name__ == "__main__":
     results = {}
-    print("| Method | Accuracy, first 10 tasks | Last 50 | Range over seeds | Dead units, last 50 |\n|---|---|---|---|---|")
+    print("| Method | Accuracy, first 10 tasks | Last 50 | Range over seeds | Dead units, last 50 |")
+    print("|---|---|---|---|---|")
     for name, link in LINKS.items():
         accuracy, dead = results[name] = stream(link, seeds=(0, 1, 2), tasks=300)
         late = accuracy[:, -50:].mean(1)

@@ -16,6 +16,15 @@ def test_example_learns(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85
 
 
+@pytest.mark.slow
+def test_adam_loses_its_ability_to_learn_and_redo_keeps_it():
+    example = runpy.run_path(str(ROOT / "examples" / "continual_digits.py"))
+
+    adam, redo = (example["stream"](example["LINKS"][name], [0], 150)[0, 0] for name in ("Adam", "ReDo"))
+
+    assert adam[-20:].mean() < adam[:10].mean() - 0.1 and redo[-20:].mean() > redo[:10].mean() - 0.03
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()

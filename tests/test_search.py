@@ -12,7 +12,7 @@ from wr_jax.search import SearchFileError, Setting, find_setting
 LAYERS = ["stem", "body", "head"]
 
 
-def likes_the_head(setting, epochs):
+def likes_the_head(setting, epochs, seed):
     """Best when the head alone is reset, at rate 0.7, every other epoch."""
     rates = {layer: setting.rates.get(layer, 0) for layer in LAYERS}
     loss = abs(rates["head"] - 0.7) + rates["body"] + rates["stem"] + abs(setting.every - 2) / 10
@@ -28,7 +28,7 @@ def test_it_improves_on_its_opening_guesses_and_never_repeats_a_setting():
 
 
 def test_a_setting_that_loses_early_and_wins_late_is_not_cut_but_a_spent_run_is():
-    def train(setting, epochs):
+    def train(setting, epochs, seed):
         for epoch in range(1, epochs + 1):
             if not setting.rates:
                 yield 2 + abs(epoch - 4) / 10
@@ -42,13 +42,23 @@ def test_a_setting_that_loses_early_and_wins_late_is_not_cut_but_a_spent_run_is(
 
 
 def test_no_resets_wins_plainly_when_a_setting_is_better_only_before_its_first_reset():
-    result = find_setting(lambda setting, _: [0.9, 2, 2, 2] if setting.rates else [1, 2, 2, 2], LAYERS, epochs=4)
+    result = find_setting(lambda setting, *_: [0.9, 2, 2, 2] if setting.rates else [1, 2, 2, 2], LAYERS, epochs=4)
 
     assert result.best.setting == Setting({}) and "No resets is best" in str(result)
 
 
+def test_a_leader_that_was_lucky_loses_to_no_resets():
+    def train(setting, epochs, seed):
+        return [1 + bool(setting.rates) * (0.1 if seed == 2 else -0.1)] * epochs
+
+    result = find_setting(train, LAYERS, epochs=9, trials=3)
+
+    assert result.ranked[0].setting.rates and result.best.setting == Setting({})
+    assert "1.1000 against 1.0000" in str(result) and "No resets is best" in str(result)
+
+
 def test_diverging_trials_lose_and_do_not_stop_the_search(tmp_path):
-    def train(setting, epochs):
+    def train(setting, epochs, seed):
         yield from [1.0 if list(setting.rates) == ["head"] else math.nan] * epochs
 
     result = find_setting(train, ["body", "head"], epochs=9, trials=12, file=tmp_path / "search.json")
@@ -60,18 +70,18 @@ def test_diverging_trials_lose_and_do_not_stop_the_search(tmp_path):
 def test_an_interrupted_search_resumes_to_the_same_trials(tmp_path):
     calls, options = [], {"epochs": 20, "trials": 12, "file": tmp_path / "new" / "search.json"}
 
-    def train(setting, epochs):
+    def train(setting, epochs, seed):
         calls.append(setting)
         if len(calls) in (6, 10):
             raise KeyboardInterrupt
-        return likes_the_head(setting, epochs)
+        return likes_the_head(setting, epochs, seed)
 
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             find_setting(train, LAYERS, **options)
 
     assert find_setting(train, LAYERS, **options) == find_setting(likes_the_head, LAYERS, epochs=20, trials=12)
-    assert len(calls) == 14
+    assert len(calls) == 12 + 6 + 2
 
 
 def test_it_ends_when_every_setting_has_been_tried():
@@ -93,7 +103,7 @@ def test_a_foreign_file_is_refused_and_left_alone(text, tmp_path):
 )
 def test_a_training_function_that_gives_something_else_is_told_so(returned, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        find_setting(lambda setting, epochs: returned, LAYERS, epochs=5)
+        find_setting(lambda *_: returned, LAYERS, epochs=5)
 
 
 def test_the_printed_lines_run():

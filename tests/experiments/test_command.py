@@ -64,6 +64,7 @@ def test_bad_options_stop_before_anything_is_written(words, message, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works(tmp_path, capsys, monkeypatch):
     def load_without_test(config):
         data = load(config)
@@ -71,6 +72,7 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
 
     monkeypatch.setattr(search, "load", load_without_test)
     options = ["search", "--data", "digits", "--label-noise", 0.3, "--learning-rate", 1e-3, "--out", tmp_path / "a b"]
+    options += ["--rematches", 0]
     command(*options, "--epochs", 8, "--trials", 2)
     capsys.readouterr()
 

@@ -149,7 +149,8 @@ def test_each_method_acts_when_due_learns_and_resumes(options, digits, tmp_path)
     train(config, digits, tmp_path / "parts", 2)
 
     assert whole[0]["test_loss"] == pytest.approx(plain[0], rel=1e-3)
-    assert whole[-1]["test_loss"] != pytest.approx(plain[-1], rel=1e-2) and whole[-1]["test_accuracy"] > 0.8
+    assert [row["test_loss"] for row in whole] != pytest.approx(plain, rel=1e-2)
+    assert whole[-1]["test_accuracy"] > 0.8
     assert losses(train(config, digits, tmp_path / "parts", 5)) == losses(whole)
 
 

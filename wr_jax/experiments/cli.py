@@ -80,6 +80,7 @@ def search(
     layers: tuple[str, ...] = LAYERS[2:],
     epochs: int = 80,
     trials: int = 20,
+    rematches: int = 3,
 ) -> None:
     """Find the layers, rates and timing of resets with the lowest validation loss. The test images are not used.
 
@@ -88,11 +89,12 @@ def search(
         layers: The layers that may be reset.
         epochs: The length of a trial.
         trials: The number of settings to try. The first has no resets.
+        rematches: The leader must then beat no resets with each of this many new seeds.
     """
     from wr_jax.experiments.search import search
 
     data.refuse_inside(out)
-    search(data, training, out, layers=layers, epochs=epochs, trials=trials)
+    search(data, training, out, layers=layers, epochs=epochs, trials=trials, rematches=rematches)
 
 
 def report(folder: tyro.conf.Positional[Path]) -> None:

@@ -19,11 +19,14 @@ from wr_jax.plots import plot_search
 from wr_jax.search import PATIENCE, SearchFileError, Setting, find_setting
 
 
-def search(data: DataConfig, training: Training, out: Path, *, layers: Sequence[str], epochs: int, trials: int) -> None:
+def search(
+    data: DataConfig, training: Training, out: Path, *, layers: Sequence[str], epochs: int, trials: int, rematches: int
+) -> None:
     """Runs the trials that `out` still lacks, and shows the result. The arguments are the command's."""
     require(bool(layers) and set(layers) <= set(LAYERS), "layers", " ".join(layers), f"among {', '.join(LAYERS)}")
     require(epochs >= 2, "epochs", epochs, "at least 2")
     require(trials >= 2, "trials", trials, "at least 2")
+    require(rematches >= 0, "rematches", rematches, "at least 0")
     base = Config(**vars(training) | {"patience": training.patience or PATIENCE})
     dataset = load(data)
     held = dataset.with_validation(base.validation_share)
@@ -34,9 +37,9 @@ def search(data: DataConfig, training: Training, out: Path, *, layers: Sequence[
     with Run(out).writing(base, data, facts_of(dataset)), progress_bar() as bar:
         task = bar.add_task("", total=epochs)
 
-        def train(setting: Setting, epochs: int) -> Iterator[float]:
+        def train(setting: Setting, epochs: int, seed: int) -> Iterator[float]:
             bar.reset(task, description=str(setting))
-            config = _configured(base, setting)
+            config = dataclasses.replace(_configured(base, setting), seed=seed % 2**31)
             state = first_state(config, network, train_split)
             for done in range(epochs):
                 state = next_state(config, network, train_split, state, done)
@@ -49,10 +52,11 @@ def search(data: DataConfig, training: Training, out: Path, *, layers: Sequence[
                 [layer for layer in LAYERS if layer in layers],
                 epochs=epochs,
                 trials=trials,
+                rematches=rematches,
                 seed=base.seed,
                 patience=training.patience or PATIENCE,
                 file=out / "trials.json",
-                on_trial=lambda trial: console.print(f"{trial.loss:.4f}  {trial.setting}"),
+                on_trial=lambda trial: console.print(f"{trial.loss:.4f}  seed {trial.seed}  {trial.setting}"),
             )
         except SearchFileError as error:
             raise UserError(str(error)) from None

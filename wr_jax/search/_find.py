@@ -14,14 +14,16 @@ from wr_jax.search._result import Result, Setting, Trial
 from wr_jax.search._space import propose
 
 PATIENCE = 15
+Train = Callable[[Setting, int, int], Iterable[Any]]
 
 
 def find_setting(
-    train: Callable[[Setting, int], Iterable[Any]],
+    train: Train,
     layers: Sequence[str],
     *,
     epochs: int,
     trials: int = 20,
+    rematches: int = 3,
     seed: int = 0,
     patience: int = PATIENCE,
     file: str | Path | None = None,
@@ -30,19 +32,21 @@ def find_setting(
     """Finds the layers, rates, period and `stop_epoch` with the lowest validation loss. No resets is tried first.
 
     Args:
-        train: `train(setting, epochs)` trains a new model, and returns or yields its validation loss after each
-            epoch. Keep the test set out of it.
+        train: `train(setting, epochs, seed)` trains a new model, and returns or yields its validation loss after
+            each epoch. Keep the test set out of it.
         layers: Patterns for the layers that may be reset, from the input to the output.
         epochs: The length of a trial. Resets win late, so use the length that you will train for.
         trials: The number of settings to try, with those already in `file`.
-        seed: Of the choice of settings.
+        rematches: The lowest of many trials may owe its place to luck. So it must then beat no resets with each of
+            this many new seeds.
+        seed: Of the choice of settings, and of the trials. The rematches take the next seeds.
         patience: If `train` yields, a trial ends after this many epochs with no reset and no new lowest loss. It
             is never cut while resets are still to come, nor for being behind another trial.
         file: Keeps each finished trial, so that the same call resumes. Use a new file for a new model or data.
         on_trial: Receives each new trial.
 
     Examples:
-        >>> def train(setting, epochs):
+        >>> def train(setting, epochs, seed):
         ...     return [2 - setting.rates.get("head", 0)] * epochs
         >>> find_setting(train, ["head"], epochs=10, trials=3).best.setting
         Setting(rates={'head': 1.0}, every=1, stop_epoch=8)
@@ -54,30 +58,41 @@ def find_setting(
         raise ValueError(f"`layers` has a pattern twice: {names}.")
     epochs, trials = whole_number("epochs", epochs, least=2), whole_number("trials", trials, least=2)
     seed, patience = whole_number("seed", seed, least=0), whole_number("patience", patience, least=1)
+    rematches = whole_number("rematches", rematches, least=0)
 
     arguments = {"layers": names, "epochs": epochs, "seed": seed, "patience": patience}
     done = [] if file is None else read_trials(Path(file), arguments)
-    while len(done) < trials:
-        if file is not None and not done:
-            write_trials(Path(file), arguments, done)  # A place that cannot be written fails before any training.
-        if (setting := propose(names, epochs, done, seed)) is None:
-            break
-        done.append(_try(train, setting, epochs, patience))
+
+    def save() -> None:
         if file is not None:
             write_trials(Path(file), arguments, done)
+
+    def run(setting: Setting, seed: int) -> Trial:
+        if known := next((trial for trial in done if (trial.setting, trial.seed) == (setting, seed)), None):
+            return known
+        save()  # A place that cannot be written fails before the training, not after it.
+        done.append(_try(train, setting, epochs, seed, patience))
+        save()
         on_trial(done[-1])
-    return Result(tuple(done))
+        return done[-1]
+
+    tried = [trial for trial in done if trial.seed == seed]
+    while len(tried) < trials and (setting := propose(names, epochs, tried, seed)) is not None:
+        tried.append(run(setting, seed))
+    leader = Result(tuple(tried)).best.setting
+    seeds = range(seed + 1, seed + 1 + rematches) if leader.rates else ()
+    return Result(tuple(tried), tuple((run(Setting({}), other), run(leader, other)) for other in seeds))
 
 
-def _try(train: Callable[[Setting, int], Iterable[Any]], setting: Setting, epochs: int, patience: int) -> Trial:
-    given = train(setting._replace(rates=dict(setting.rates)), epochs)
+def _try(train: Train, setting: Setting, epochs: int, seed: int, patience: int) -> Trial:
+    given = train(setting._replace(rates=dict(setting.rates)), epochs, seed)
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise TypeError(f"`train` must give the validation loss after each epoch, but it returned {given!r}.")
-    trial, lazy = Trial(setting, ()), iter(given) is given
+    trial, lazy = Trial(setting, seed, ()), iter(given) is given
     for loss in itertools.islice(given, epochs + (not lazy)):
         if np.ndim(loss) or loss is None:
             raise TypeError(f"`train` must give one number for each epoch, but it gave {loss!r:.80}.")
-        trial = Trial(setting, (*trial.losses, float(loss)))
+        trial = trial._replace(losses=(*trial.losses, float(loss)))
         settled = max(trial.epoch or 0, setting.stop_epoch or 0)
         if lazy and (not math.isfinite(loss) or len(trial.losses) >= settled + patience):
             break

@@ -28,12 +28,12 @@ def read_trials(file: Path, arguments: Mapping[str, Any]) -> list[Trial]:
             f"{name} was {old[name]} and is now {new}" for name, new in arguments.items() if old[name] != new
         ]:
             raise SearchFileError(f"{file} holds another search: {'; '.join(changes)}. Choose another place.")
-        return [Trial(Setting(**each["setting"]), tuple(map(float, each["losses"]))) for each in record["trials"]]
+        return [Trial(Setting(**t["setting"]), t["seed"], tuple(map(float, t["losses"]))) for t in record["trials"]]
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise SearchFileError(f"{file} was not written by a search, or is damaged. Choose another place.") from None
 
 
 def write_trials(file: Path, arguments: Mapping[str, Any], trials: Sequence[Trial]) -> None:
     """Replaces the file, atomically."""
-    rows = [{"setting": trial.setting._asdict(), "losses": trial.losses} for trial in trials]
+    rows = [trial._asdict() | {"setting": trial.setting._asdict()} for trial in trials]
     write_json(file, {"format": _FORMAT, "search": arguments, "trials": rows})

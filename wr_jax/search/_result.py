@@ -19,9 +19,10 @@ class Setting(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A setting, and its validation loss after each epoch that it trained."""
+    """A setting, and its validation loss after each epoch that it trained with one seed."""
 
     setting: Setting
+    seed: int
     losses: tuple[float, ...]
 
     @property
@@ -39,9 +40,15 @@ class Trial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
-    """The trials in the order run; the first has no resets. Prints as a table, a verdict and the lines to paste."""
+    """A search's trials. Prints as a table, a verdict and the lines to paste.
+
+    Attributes:
+        trials: In the order run, all with one seed. The first has no resets.
+        rematches: For each further seed, a trial with no resets and one with the leading setting.
+    """
 
     trials: tuple[Trial, ...]
+    rematches: tuple[tuple[Trial, Trial], ...] = ()
 
     @property
     def ranked(self) -> list[Trial]:
@@ -50,28 +57,30 @@ class Result:
 
     @property
     def best(self) -> Trial:
-        """The trial with the lowest loss."""
-        return self.ranked[0]
+        """The trial with the lowest loss, if its setting won every rematch. Otherwise the one with no resets."""
+        return self.ranked[0] if all(rival.loss < plain.loss for plain, rival in self.rematches) else self.trials[0]
 
     def __repr__(self) -> str:
         def row(*cells: Any) -> str:
             return "{:>15}  {:>8}  {:>7}  {}".format(*cells)
 
-        table = [row("validation loss", "at epoch", "trained", "setting")]
-        table += [row(f"{t.loss:.4f}", t.epoch or "", len(t.losses), t.setting) for t in self.ranked]
-        return "\n".join([*table, "", self._verdict()])
+        lines = [row("validation loss", "at epoch", "trained", "setting")]
+        lines += [row(f"{t.loss:.4f}", t.epoch or "", len(t.losses), t.setting) for t in self.ranked]
+        if self.rematches:
+            scores = ", ".join(f"{rival.loss:.4f} against {plain.loss:.4f}" for plain, rival in self.rematches)
+            lines += ["", f"The leader against no resets, with new seeds: {scores}."]
+        return "\n".join([*lines, "", self._verdict()])
 
     def _verdict(self) -> str:
         best, plain = self.best, self.trials[0]
         if best.epoch is None:
-            return "No trial reached a finite loss. Check the training function."
+            return "No setting reached a finite loss reliably. Check the training function."
         if best is plain:
-            return f"No resets is best: no setting beat its {plain.loss:.4f}. Train for {plain.epoch} epochs."
+            why = "the leader did not win with every seed" if self.rematches else "no setting beat it"
+            return f"No resets is best: {why}. Train for {plain.epoch} epochs."
         rates, every, stop_epoch = best.setting
         return (
-            f"Resets lower the validation loss from {plain.loss:.4f} to {best.loss:.4f}. The lowest of "
-            f"{len(self.trials)} flatters the winner, so confirm a small gain with other seeds.\n"
-            f"Train for {best.epoch} epochs with:\n\n"
+            f"Resets win. Train for {best.epoch} epochs with:\n\n"
             f"    rates = {dict(rates)!r}\n"
             f"    timing = dict(steps_per_epoch=steps_per_epoch, every={every}, stop_epoch={stop_epoch})\n"
             "    tx = optax.chain(optimizer, wr.weights_reset(rates, initializers, rng=rng, **timing))"
