@@ -1,10 +1,14 @@
-"""The examples, and every Python snippet in the docs."""
+"""The examples, the notebook, and every Python snippet in the docs."""
 
+import json
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import wr_jax as wr
+from wr_jax import analysis, plots, search
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -23,6 +27,25 @@ def test_adam_loses_its_ability_to_learn_and_redo_keeps_it():
     adam, redo = (example["stream"](example["LINKS"][name], [0], 150)[0, 0] for name in ("Adam", "ReDo"))
 
     assert adam[-20:].mean() < adam[:10].mean() - 0.1 and redo[-20:].mean() > redo[:10].mean() - 0.03
+
+
+def test_the_reference_names_all_that_is_public():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    drawn = [name for name in vars(plots) if name.startswith("plot_")]
+
+    assert {*wr.__all__, *wr.methods.__all__, *search.__all__, *analysis.__all__, *drawn} <= words
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_its_resets_help():
+    cells, scope = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"], {}
+
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), scope)
+
+    assert scope["curves"]["with resets"][-1] < scope["curves"]["without resets"][-1]
+    assert plots.plot_curves({"loss": scope["curves"]})._repr_png_().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

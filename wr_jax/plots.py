@@ -1,7 +1,8 @@
 """Results in, matplotlib figures out. Needs matplotlib, which the extra `experiments` installs."""
 
+import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.colors import BoundaryNorm
@@ -10,7 +11,9 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from wr_jax.analysis import Histogram, Landscape, MomentComparison
-from wr_jax.search import Result
+
+if TYPE_CHECKING:  # The other plots need no Optuna.
+    from wr_jax.search import Result
 
 
 def plot_curves(
@@ -32,7 +35,7 @@ def plot_curves(
     return figure
 
 
-def plot_search(result: Result) -> Figure:
+def plot_search(result: "Result") -> Figure:
     """The validation loss with no resets, and with the four best settings of a search."""
     plain = result.trials[0]
     shown = [plain, *[trial for trial in result.ranked if trial is not plain][:4]]
@@ -120,8 +123,17 @@ def plot_periods(periods: Mapping[str, ArrayLike]) -> Figure:
     return figure
 
 
+class _Shown(Figure):
+    """A notebook shows a plain `Figure` only once pyplot has drawn something."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png")
+        return png.getvalue()
+
+
 def _grid(rows: int, columns: int, *, width: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(width * columns + 1, 3.6 * rows), layout="constrained")
+    figure = _Shown(figsize=(width * columns + 1, 3.6 * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 

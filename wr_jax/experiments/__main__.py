@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 
-_NEEDS = ("filelock", "flax", "matplotlib", "PIL", "rich", "sklearn", "tyro")
+_NEEDS = ("filelock", "flax", "matplotlib", "optuna", "PIL", "rich", "sklearn", "tyro")
 
 
 def main() -> None:

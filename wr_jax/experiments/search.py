@@ -16,7 +16,8 @@ from wr_jax.experiments.steps import evaluate
 from wr_jax.experiments.store import Run
 from wr_jax.experiments.train import facts_of
 from wr_jax.plots import plot_search
-from wr_jax.search import PATIENCE, SearchFileError, Setting, find_setting
+from wr_jax.search import SearchFileError, Setting, find_setting
+from wr_jax.search._find import PATIENCE
 
 
 def search(
