@@ -1,9 +1,10 @@
 """Against the paper's own stack. Keras gets whichever of its settings is fastest here."""
 
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -11,10 +12,9 @@ import numpy as np
 import wr_jax as wr
 from benchmarks.keras_peer import WeightsReset, keras_network
 from benchmarks.resets import KERNEL, KEY
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, seconds
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.data import Dataset, Split
-from wr_jax.experiments.store import Run
 from wr_jax.experiments.train import train
 
 
@@ -29,8 +29,8 @@ def callback():
 
 def epochs():
     """Random pixels in the shapes of the real data: the time does not depend on their values."""
-    yield _epoch("CIFAR-100, an epoch with evaluation", (32, 32), 100, 50_000, 10_000, 2.2)
-    yield _epoch("Caltech-101 at 300 x 200, an epoch with evaluation", (300, 200), 102, 3060, 6084, 1.5)
+    yield from _epoch("CIFAR-100, an epoch with evaluation", (32, 32), 100, 50_000, 10_000, 2.2)
+    yield from _epoch("Caltech-101 at 300 x 200, an epoch with evaluation", (300, 200), 102, 3060, 6084, 1.5)
 
 
 def _epoch(work, size, classes, train_count, test_count, target):
@@ -58,14 +58,29 @@ def _epoch(work, size, classes, train_count, test_count, target):
         model.fit(x, y, 32, initial_epoch=1, epochs=2, callbacks=[reset], verbose=0)
         return model.evaluate(x, y, batch, verbose=0), model.evaluate(*test, batch, verbose=0)
 
-    with tempfile.TemporaryDirectory() as folder:
+    # Keras has been warmed up above, but for its short last batches and its callback.
+    model.fit(x[: 32 + len(x) % 32], y[: 32 + len(x) % 32], 32, initial_epoch=1, epochs=2, callbacks=[reset], verbose=0)
+    for rows in (slice(batch + len(x) % batch), slice(batch + len(test[0]) % batch)):
+        model.evaluate(x[rows], y[rows], batch, verbose=0)
 
-        def ours():
-            """Also restores and saves a checkpoint, which Keras does not."""
-            train(Config(reset=("dense=1", "dense_1=1")), data, Path(folder), len(Run(folder).history()) + 1)
+    # Our epochs run in one call, as a user's do, and Keras takes its turn after each. Our first is not counted.
+    marks, peer, rounds = [], [], 3 if size == (32, 32) else 1
+    for bfloat16 in (False, True):
+        times = []
 
-        times = race(ours, theirs, rounds=3 if size == (32, 32) else 1)
-    jax.clear_caches()
-    return Row(
-        work, "Keras", *times, speedup=target, note=f"Keras with {options[fastest]}, evaluating {batch} at a time"
-    )
+        def on_epoch(row, times=times, take_turns=not bfloat16):
+            times.append(time.perf_counter() - marks[-1])
+            if take_turns and len(times) > 1:
+                peer.append(seconds(theirs))
+            marks.append(time.perf_counter())
+
+        with tempfile.TemporaryDirectory() as folder:
+            marks.append(time.perf_counter())
+            config = Config(reset=("dense=1", "dense_1=1"), bfloat16=bfloat16)
+            train(config, data, Path(folder), 1 + rounds, on_epoch=on_epoch)
+        medians = statistics.median(times[1:]), statistics.median(peer)
+        if bfloat16:
+            yield Row("The same, with `--bfloat16`", "Keras, in float32", *medians)
+        else:
+            note = f"Keras with {options[fastest]}, evaluating {batch} at a time"
+            yield Row(work, "Keras", *medians, speedup=target, note=note)

@@ -1,5 +1,7 @@
 """The paper's training step between resets, with and without each scheduled form."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,26 +9,35 @@ import optax
 
 import wr_jax as wr
 from benchmarks.timing import Row, looped, race
-from wr_jax.experiments.config import Config
+from wr_jax.experiments.config import LAYERS, Config
 from wr_jax.experiments.model import INITIALIZERS, Network, make_optimizer, training_loss
 from wr_jax.experiments.steps import initial_params
 
 KEY, RATES, NEVER = jax.random.key(0), {"dense": 1.0, "dense_1": 1.0}, 10**6
 PURE, LINK, UNCHECKED = "`reset_if_due`", "the link", "the link and `check=False`"
+COMMON, WIRING = {"initializers": INITIALIZERS, "rng": KEY}, dict(itertools.pairwise(LAYERS))
+TIMED = {**COMMON, "steps_per_epoch": NEVER}
+OTHERS = {
+    "`with_restart`": lambda tx: wr.with_restart(tx, wr.weights_reset(RATES, **TIMED)),
+    "`selective_reinit`": lambda tx: optax.chain(tx, wr.methods.selective_reinit(RATES, **TIMED)),
+    "`redo`": lambda tx: optax.chain(tx, wr.methods.redo(WIRING, **TIMED)),
+    "`continual_backprop`": lambda tx: optax.chain(tx, wr.methods.continual_backprop(WIRING, **COMMON)),
+}
+CHAINS = OTHERS | {
+    LINK: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED)),
+    UNCHECKED: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED, check=False)),
+}
 
 
 def stepper(form, size, transform, calls):
-    network, tx = Network(100), make_optimizer(Config())
-    if form in (LINK, UNCHECKED):
-        link = wr.weights_reset(RATES, INITIALIZERS, rng=KEY, steps_per_epoch=NEVER, check=form == LINK)
-        tx = optax.chain(tx, link)
+    network, tx = Network(100), CHAINS.get(form, lambda tx: tx)(make_optimizer(Config()))
 
     def step(carry, batch):
         params, state, count = carry
         if form == PURE:
             params = wr.reset_if_due(params, KEY, RATES, INITIALIZERS, step=count, steps_per_epoch=NEVER)
-        grads, _ = jax.grad(training_loss, 2, has_aux=True)(network, 0.0, params, KEY, *batch)
-        updates, state = tx.update(grads, state, params)
+        grads, activations = jax.grad(training_loss, 2, has_aux=True)(network, 0.0, params, KEY, *batch)
+        updates, state = tx.update(grads, state, params, grad=grads, activations=activations)
         return optax.apply_updates(params, updates), state, count + 1
 
     random = np.random.default_rng(0)
@@ -45,14 +56,22 @@ def stepper(form, size, transform, calls):
     return looped(jax.jit(step, donate_argnums=0), carry, batch, calls=calls)
 
 
+def compare(size, transform, forms, calls, rounds):
+    """Each turn is several steps. XLA frees a step's temporaries after it returns, which only a loop pays for."""
+    plain, *times = race(*(stepper(form, size, transform, calls) for form in [None, *forms]), rounds=rounds)
+    for form, time in zip(forms, times, strict=True):
+        work = f"A step at {size[0]} x {size[1]} under `{transform}`, with {form}"
+        cost = None if form in OTHERS else 1.02 if form == PURE else 1.05
+        yield Row(work, "the step without", time / calls, plain / calls, cost=cost)
+
+
 def between():
-    for size, transform, forms, calls, rounds in [
-        ((32, 32), "jit", [PURE, LINK, UNCHECKED], 8, 61),
-        ((32, 32), "scan", [PURE, LINK, UNCHECKED], 8, 61),
-        ((32, 32), "vmap", [PURE], 4, 61),
-        ((300, 200), "jit", [PURE, LINK], 1, 21),
-    ]:
-        plain, *times = race(*(stepper(form, size, transform, calls) for form in [None, *forms]), rounds=rounds)
-        for form, time in zip(forms, times, strict=True):
-            work = f"A step at {size[0]} x {size[1]} under `{transform}`, with {form}"
-            yield Row(work, "the step without", time / calls, plain / calls, cost=1.02 if form == PURE else 1.05)
+    yield from compare((32, 32), "jit", [PURE, LINK, UNCHECKED], 16, 41)
+    yield from compare((32, 32), "scan", [PURE, LINK, UNCHECKED], 16, 41)
+    yield from compare((32, 32), "vmap", [PURE], 8, 61)
+    yield from compare((300, 200), "jit", [PURE, LINK], 6, 7)
+
+
+def links():
+    """Continual backprop works on every step, and recycles units as it goes."""
+    yield from compare((32, 32), "scan", list(OTHERS), 16, 41)

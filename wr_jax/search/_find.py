@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,8 @@ def find_setting(
         rematches: The lowest of many trials may owe its place to luck. So it must then beat no resets with each of
             this many new seeds.
         seed: Of the choice of settings, and of the trials. The rematches take the next seeds.
-        patience: If `train` yields, a trial ends after this many epochs with no reset and no new lowest loss. It
-            is never cut while resets are still to come, nor for being behind another trial.
+        patience: If `train` yields, a trial ends this many epochs after its last reset and its lowest loss. It is
+            never cut for being behind another. If your learning rate falls late, pass `epochs`.
         file: Keeps each finished trial, so that the same call resumes. Use a new file for a new model or data.
         on_trial: Receives each new trial.
 
@@ -52,8 +52,8 @@ def find_setting(
         Setting(rates={'head': 1.0}, every=1, stop_epoch=8)
     """
     names = list(layers)
-    if isinstance(layers, str) or not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"`layers` must be a list of patterns, such as ['Dense_0', 'Dense_1'], not {layers!r}.")
+    if isinstance(layers, str | set | frozenset) or not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`layers` must be patterns in order, such as ['Dense_0', 'Dense_1'], not {layers!r}.")
     if len(set(names)) < len(names):
         raise ValueError(f"`layers` has a pattern twice: {names}.")
     epochs, trials = whole_number("epochs", epochs, least=2), whole_number("trials", trials, least=2)
@@ -86,17 +86,18 @@ def find_setting(
 
 def _try(train: Train, setting: Setting, epochs: int, seed: int, patience: int) -> Trial:
     given = train(setting._replace(rates=dict(setting.rates)), epochs, seed)
-    if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
-        raise TypeError(f"`train` must give the validation loss after each epoch, but it returned {given!r}.")
+    if not isinstance(given, Iterable) or isinstance(given, Mapping) or getattr(given, "ndim", 1) == 0:
+        raise TypeError(f"`train` must give the validation loss after each epoch, but it returned {given!r:.80}.")
     trial, lazy = Trial(setting, seed, ()), iter(given) is given
-    for loss in itertools.islice(given, epochs + (not lazy)):
+    for loss in itertools.islice(given, epochs + 1):
         if np.ndim(loss) or loss is None:
             raise TypeError(f"`train` must give one number for each epoch, but it gave {loss!r:.80}.")
         trial = trial._replace(losses=(*trial.losses, float(loss)))
-        settled = max(trial.epoch or 0, setting.stop_epoch or 0)
-        if lazy and (not math.isfinite(loss) or len(trial.losses) >= settled + patience):
-            break
-    if not 1 <= len(trial.losses) <= epochs:
-        found = "more" if trial.losses else "none"
+        # No resets runs to the end, so a late gain, such as from a falling learning rate, is not put down to resets.
+        settled = max(trial.epoch or 0, setting.stop_epoch or epochs)
+        if lazy and (not math.isfinite(loss) or epochs > len(trial.losses) >= settled + patience):
+            return trial
+    if len(trial.losses) != epochs and all(map(math.isfinite, trial.losses)):
+        found = "more" if len(trial.losses) > epochs else len(trial.losses)
         raise ValueError(f"`train` must give one validation loss for each of the {epochs} epochs, but it gave {found}.")
     return trial
