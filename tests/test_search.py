@@ -27,7 +27,7 @@ def test_it_improves_on_its_opening_guesses_and_never_repeats_a_setting():
     assert result.best.loss < min(trial.loss for trial in result.trials[:4]) - 0.4
 
 
-def test_a_setting_that_loses_early_and_wins_late_is_not_cut_but_a_spent_run_is():
+def test_a_setting_that_loses_early_and_wins_late_is_cut_only_once_it_is_spent():
     def train(setting, epochs, seed):
         for epoch in range(1, epochs + 1):
             if not setting.rates:
@@ -37,7 +37,7 @@ def test_a_setting_that_loses_early_and_wins_late_is_not_cut_but_a_spent_run_is(
 
     plain, first = find_setting(train, LAYERS, epochs=80, trials=2, patience=5).trials
 
-    assert (plain.epoch, len(plain.losses)) == (4, 9)
+    assert (plain.epoch, len(plain.losses)) == (4, 80)
     assert (first.epoch, first.loss, len(first.losses)) == (69, 1, 74)
 
 
@@ -47,6 +47,13 @@ def test_no_resets_wins_plainly_when_a_setting_is_better_only_before_its_first_r
     assert result.best.setting == Setting({}) and "No resets is best" in str(result)
 
 
+def test_a_late_gain_that_every_setting_has_is_not_put_down_to_resets():
+    def train(setting, epochs, seed):
+        return ((1 + epoch / 1000 if epoch < 40 else 0.5) + 0.1 * bool(setting.rates) for epoch in range(epochs))
+
+    assert find_setting(train, LAYERS, epochs=80, trials=4).best.setting == Setting({})
+
+
 def test_a_leader_that_was_lucky_loses_to_no_resets():
     def train(setting, epochs, seed):
         return [1 + bool(setting.rates) * (0.1 if seed == 2 else -0.1)] * epochs
@@ -54,7 +61,7 @@ def test_a_leader_that_was_lucky_loses_to_no_resets():
     result = find_setting(train, LAYERS, epochs=9, trials=3)
 
     assert result.ranked[0].setting.rates and result.best.setting == Setting({})
-    assert "1.1000 against 1.0000" in str(result) and "No resets is best" in str(result)
+    assert "1.1000 against 1.0000" in str(result) and "won 2 of 3" in str(result)
 
 
 def test_diverging_trials_lose_and_do_not_stop_the_search(tmp_path):
@@ -88,7 +95,9 @@ def test_it_ends_when_every_setting_has_been_tried():
     assert len(find_setting(likes_the_head, ["head"], epochs=2, trials=50).trials) <= 11
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "search": {"layers": ["x"]}}'])
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"format": 2}', '{"format": 1, "search": {"layers": ["x"]}, "trials": [1]}']
+)
 def test_a_foreign_file_is_refused_and_left_alone(text, tmp_path):
     (file := tmp_path / "notes.json").write_text(text)
 
@@ -99,7 +108,15 @@ def test_a_foreign_file_is_refused_and_left_alone(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("returned", "message"),
-    [(0.5, "returned 0.5"), (np.array(0.5), "returned"), ([], "gave none"), ([1] * 6, "gave more"), ([(1, 2)], "one")],
+    [
+        (0.5, "returned 0.5"),
+        (np.array(0.5), "returned"),
+        ([1], "gave 1"),
+        (iter([1] * 6), "gave more"),
+        ({"loss": [1]}, "returned"),
+        ([1] * 6, "gave more"),
+        ([(1, 2)], "one"),
+    ],
 )
 def test_a_training_function_that_gives_something_else_is_told_so(returned, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -108,7 +125,14 @@ def test_a_training_function_that_gives_something_else_is_told_so(returned, mess
 
 def test_the_printed_lines_run():
     result = find_setting(likes_the_head, ["body", "head"], epochs=9, trials=4)
-    scope = {"optax": optax, "wr": wr, "optimizer": optax.sgd(1), "initializers": HE, "rng": KEY, "steps_per_epoch": 3}
+    scope = {
+        "optax": optax,
+        "wr": wr,
+        "optimizer": optax.sgd(1),
+        "initializers": HE,
+        "rng": KEY,
+        "batches_per_epoch": 3,
+    }
 
     exec("\n".join(line.strip() for line in str(result).splitlines()[-3:]), scope)
 

@@ -16,7 +16,7 @@ from wr_jax._initializers import is_weight
 from wr_jax._neighbours import Place, find_place
 from wr_jax._plan import Plan
 from wr_jax._random import as_key
-from wr_jax._rule import Draw, Rule
+from wr_jax._rule import Draw, Outcome, Rule, gated
 from wr_jax._settings import Values
 
 # A pytree that runs with a reset, inside its branch: `(masks, carry) -> carry`.
@@ -57,14 +57,16 @@ class Method(NamedTuple):
         plan: As `Settings.plan`.
         turn: From `params`, the state and the keywords of `update`.
         extend: From `params` and a new `WeightsResetState`, to a state that may have more fields after those.
+        idle_is_frozen: Whether `check` takes a selected leaf that was never updated for a frozen one.
     """
 
     plan: Callable[[Any], tuple[Plan, Values, list[Any]]]
     turn: Callable[[Any, Any, dict[str, Any]], Turn]
     extend: Callable[[Any, WeightsResetState], Any] = lambda params, state: state
+    idle_is_frozen: bool = True
 
 
-def always(rule: Rule, *arrays: Any) -> Callable[[Any, Any, Any], Turn]:
+def always(rule: Callable[..., Outcome], *arrays: Any) -> Callable[[Any, Any, Any], Turn]:
     """The `turn` of a method that needs nothing from an update."""
     bound = jax.tree_util.Partial(rule, *arrays)
     return lambda params, state, extra: Turn(bound, state)
@@ -148,7 +150,7 @@ class Link:
         selected = {leaf.position for leaf in plan.leaves}
         others = [w for at, w in enumerate(flat) if self.check and at not in selected and is_weight(w)]
         key = None if extra.get("rng") is None else as_key(extra["rng"])
-        static = _Static(plan, self.clock, self.key_impl, self.check, place)
+        static = _Static(plan, self.clock, self.key_impl, self.check, place, self.method.idle_is_frozen)
         arrays = values.rates, plan.pick(flat), others, key, told
         steps, new_state, carry = _update(static, steps, turn, on_reset, carry, *arrays)
         return plan.merge(flat_updates, steps), new_state._replace(stored=state.stored), carry
@@ -160,6 +162,7 @@ class _Static(NamedTuple):
     key_impl: Any
     check: bool
     place: Place
+    idle_is_frozen: bool
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -175,7 +178,7 @@ def _update(
     key: Any,
     told: Any,
 ) -> tuple[list[Any], Any, Any]:
-    plan, clock, key_impl, check, place = static
+    plan, clock, key_impl, check, place, idle_is_frozen = static
     state, timed = turn.state, turn.due is None
     epoch, due, next_epoch, next_step = clock.tick(state.epoch, state.step, told)
     due = due if timed else turn.due
@@ -190,9 +193,8 @@ def _update(
     def reset(operands: Any) -> Any:
         steps, watch, notes, carry = operands
         root = jax.random.wrap_key_data(state.rng, impl=key_impl) if key is None else key
-        masks, new, noted = turn.rule(Draw(plan, values, old, jax.random.fold_in(root, epoch), root, epoch))
-        masks = [mask & due for mask in masks]
-        notes = jax.tree.map(functools.partial(jnp.where, due), {**notes, **noted}, notes)
+        draw = Draw(plan, values, old, jax.random.fold_in(root, epoch), root, epoch)
+        masks, new, notes = gated(turn.rule, draw, due, notes)
         jumps = [
             jnp.where(mask, (xi.astype(wide(w.dtype)) - w.astype(wide(w.dtype))).astype(step.dtype), step)
             for mask, xi, w, step in zip(masks, new, old, steps, strict=True)
@@ -203,7 +205,7 @@ def _update(
 
     def inspect(watch: _watch.Watch) -> _watch.Watch:
         resets = due & jnp.stack([jnp.any(rate_of(leaf, values, epoch) > 0) for leaf in plan.leaves])
-        facts = {"widened": widened, "followed": place.followed, "timed": timed}
+        facts = {"widened": widened, "followed": place.followed, "timed": timed, "idle_is_frozen": idle_is_frozen}
         return _watch.inspect(plan, watch, resets, old, others, steps, **facts)
 
     watch = state.watch

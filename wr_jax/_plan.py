@@ -120,8 +120,8 @@ def make_plan(
         if initializers is not None:
             if not initializer_of[position]:
                 raise ValueError(
-                    f"`rates` selects {path!r}, but `initializers` has no pattern for it. "
-                    "Add one, or give the leaf a plain rate of 0, not a traced one."
+                    f"{path!r} is selected, but `initializers` has no pattern for it. "
+                    "Add one, or leave the leaf out. A plain rate of 0 does that; a traced one does not."
                 )
             first, *rivals = initializer_of[position]
             ties += [Tie("initializers", first, rival, path) for rival in rivals]

@@ -56,11 +56,19 @@ def redraw(draw: Draw) -> Outcome:
     return Outcome(draw.masks(), draw.fresh())
 
 
-def replaced(rule: Rule, draw: Draw, due: Any = True, notes: Any = None) -> tuple[list[Any], Any]:
-    """The selected leaves after `rule`, and `notes` after it. Under `vmap`, lanes that are not `due` keep both."""
+def gated(rule: Rule, draw: Draw, due: Any, notes: Mapping[str, Any]) -> Outcome:
+    """The outcome of `rule`, with `notes` brought up to date. Under `vmap`, lanes that are not `due` see no change."""
     masks, new, noted = rule(draw)
-    leaves = [jnp.where(mask & due, xi.astype(w.dtype), w) for mask, xi, w in zip(masks, new, draw.old, strict=True)]
-    return leaves, notes and jax.tree.map(functools.partial(jnp.where, due), noted, notes)
+    notes = jax.tree.map(
+        functools.partial(jnp.where, due), {name: noted.get(name, notes[name]) for name in notes}, notes
+    )
+    return Outcome([mask & due for mask in masks], new, notes)
+
+
+def replaced(rule: Rule, draw: Draw, due: Any = True, notes: Any = None) -> tuple[list[Any], Any]:
+    """The selected leaves and `notes`, after `rule`."""
+    masks, new, notes = gated(rule, draw, due, notes or {})
+    return [jnp.where(mask, xi.astype(w.dtype), w) for mask, xi, w in zip(masks, new, draw.old, strict=True)], notes
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -111,6 +111,7 @@ def inspect(
     widened: int,
     followed: bool,
     timed: bool,
+    idle_is_frozen: bool,
 ) -> Watch:
     """Stops the run if it has found a fault.
 
@@ -119,6 +120,7 @@ def inspect(
         steps: The updates that reach the link.
         followed: Whether another link comes after this one.
         timed: Whether resets follow a clock. Those that do not may well come on two updates in a row.
+        idle_is_frozen: False where dead layers and unused heads are to be expected.
     """
 
     def look(arrays: Any) -> Any:
@@ -135,7 +137,7 @@ def inspect(
         moved, checksum = when(~watch.moved.all(), track, (watch.moved, watch.others))
         # With no movement anywhere, the gradients are zero and nothing is frozen.
         training = moved.any() | ((watch.widened >= 0) & (checksum != watch.others))
-        frozen = resets & training & ~(moved | _excused(plan, moved))
+        frozen = resets & idle_is_frozen & training & ~(moved | _excused(plan, moved))
         pace = _table([jnp.mean(_grid(step, 4096) ** 2, keepdims=True) for (_, step), _ in probed])
         checksum = jnp.where(watch.widened < 0, checksum, watch.others)
         return jnp.concatenate([faults, frozen]), watch._replace(pace=pace, moved=moved | resets, others=checksum)
@@ -148,8 +150,8 @@ def inspect(
 def frozen_message(path: str) -> str:
     """The error for a selected leaf that does not train."""
     return (
-        f"`rates` selects {path!r}, but the optimizer has never updated it. A frozen layer would be redrawn and "
-        "never train again. Unfreeze it, or give it a rate of 0."
+        f"{path!r} is selected, but the optimizer has never updated it. A frozen layer would be redrawn and "
+        "never train again. Unfreeze it, or leave it out."
     )
 
 

@@ -1,6 +1,7 @@
 """Results in, matplotlib figures out. Needs matplotlib, which the extra `experiments` installs."""
 
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,7 @@ def plot_search(result: "Result") -> Figure:
     """The validation loss with no resets, and with the four best settings of a search."""
     plain = result.trials[0]
     shown = [plain, *[trial for trial in result.ranked if trial is not plain][:4]]
-    curves = {str(trial.setting).replace(", ", "\n", 1): trial.losses for trial in shown}
+    curves = {textwrap.fill(str(trial.setting), 40): trial.losses for trial in shown}
     figure = plot_curves({"validation loss": curves}, styles={"no resets": {"color": "k", "linestyle": "--"}})
     figure.set_figwidth(10)
     return figure

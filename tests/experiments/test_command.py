@@ -82,7 +82,7 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
     assert len(re.findall(r"^\d\.\d{4}  ", output, re.MULTILINE)) == 1 and "no resets" in output
     assert (tmp_path / "a b/curves.png").read_bytes().startswith(b"\x89PNG")
     command(*shlex.split(re.search("wr-jax (train .*)", output)[1]))
-    assert Run(tmp_path / "a b-best").data.label_noise == 0.3
+    assert Run(next(tmp_path.glob("a b-trial*"))).data.label_noise == 0.3
     with pytest.raises(SystemExit, match="epochs was 8 and is now 9"):
         command(*options, "--epochs", 9)
     with pytest.raises(SystemExit, match=r"dropout was 0\.0"):

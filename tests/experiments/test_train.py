@@ -110,6 +110,14 @@ def test_resets_follow_every_and_stop_epoch(digits, tmp_path, monkeypatch):
     assert np.flatnonzero(np.diff([row["test_loss"] for row in history])).tolist() == [1, 3]
 
 
+def test_rates_of_zero_are_no_resets_whatever_their_timing_in_old_folders_too(tmp_path):
+    record = json.loads((FIXTURE / "config.json").read_text())
+    record["config"] |= {"reset": [], "stop_epoch": 5}
+    (tmp_path / "config.json").write_text(json.dumps(record))
+
+    assert Config(reset=("dense=0",), stop_epoch=5) == Config() and Run(tmp_path).config.stop_epoch is None
+
+
 def test_rates_fade_in_a_line_to_the_stop_epoch():
     params = jax.tree.map(np.ones_like, steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0)))
     config = Config(reset=("dense=0.8",), fade_epoch=2, stop_epoch=6)

@@ -144,6 +144,16 @@ def test_the_state_reports_the_dormant_share(name):
     assert state[1].dormant == {"body": 6 / 16}
 
 
+@pytest.mark.parametrize("name", ["redo", "continual_backprop"])
+def test_a_head_that_is_not_in_use_yet_does_not_stop_the_run(name):
+    params = network() | {"later": {"kernel": jnp.ones((16, 2))}}
+    ours = method_forms(name, params, RATES, {"body": ["head", "later"]}, HE)[0]
+
+    params, _ = run(optax.chain(optax.adam(1e-3), ours), 5, params)
+
+    assert 0 < params["later"]["kernel"].mean() < 1
+
+
 @each_method
 def test_a_link_lowers_for_accelerators(name):
     tx = link(name, check=False)

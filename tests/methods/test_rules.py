@@ -66,6 +66,28 @@ def test_a_fraction_under_one_weight_is_met_on_average_and_ties_are_fair():
     np.testing.assert_allclose(shares, 0.1, atol=5 * np.sqrt(0.09 / 4000))
 
 
+@pytest.mark.parametrize("criterion", ["threshold", "fraction"])
+def test_each_layer_of_a_stack_with_its_own_rate_is_judged_alone(criterion):
+    stack = jnp.arange(1.0, 11) * jnp.array([[1], [100], [1e4]])
+
+    after = methods.apply_selective_reinit(stack, KEY, [0, 0.4, 0.4], ZEROS, utility="magnitude", criterion=criterion)
+
+    count = 2 if criterion == "threshold" else 4
+    assert (after == 0).sum(1).tolist() == [0, count, count] and not after[1:, :count].any()
+
+
+def test_a_batch_that_overflows_or_has_no_gradient_replaces_nothing():
+    seen, usage = {"body": jnp.ones((2, 16)).at[0, 0].set(jnp.inf)}, methods.initial_usage(PARAMS, WIRING)
+
+    for value in (jnp.inf, 0):
+        grad = jax.tree.map(lambda w, value=value: jnp.zeros_like(w).at[0].set(value), PARAMS)
+        chex.assert_trees_all_equal(methods.apply_selective_reinit(PARAMS, KEY, 1e-5, HE, grad=grad), PARAMS)
+    chex.assert_trees_all_equal(methods.apply_redo(PARAMS, KEY, WIRING, HE, activations=seen), PARAMS)
+    chex.assert_tree_all_finite(
+        methods.apply_continual_backprop(PARAMS, KEY, WIRING, HE, activations=seen, usage=usage)
+    )
+
+
 def recycled(params, fresh, units):
     params = jax.tree.map(np.array, params)
     params["body"]["kernel"][:, units] = np.array(fresh["body"]["kernel"])[:, units]
@@ -131,6 +153,7 @@ def redo(wiring=WIRING, params=PARAMS, **options):
         (lambda: redo({"body": ["head", "head"]}), "twice as a reader"),
         (lambda: redo(params={**PARAMS, "head": {"kernel": jnp.ones((32, 2))}}), "32 inputs, reads the 16 units"),
         (lambda: redo(params={**PARAMS, "body": {**PARAMS["body"], "gain": jnp.ones(16)}}), "not a plain dense"),
+        (lambda: redo(params={**PARAMS, "head": dict.fromkeys(["weight", "bias"], jnp.ones((16, 16)))}), "a norm"),
         (lambda: redo(activations={"Body": jnp.ones(16)}), r"has the keys \['Body'\]"),
         (lambda: redo(activations={"body": jnp.ones((16, 2))}), "16 units on axis -1"),
         (lambda: redo(activations={"body": (jnp.ones(16),)}), "is a tuple"),

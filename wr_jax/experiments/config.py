@@ -116,9 +116,10 @@ class Training:
     bfloat16: bool = False
     """Run the convolutions in bfloat16, which is faster on recent hardware. The weights stay float32."""
     patience: int | None = None
-    """Stop after this many epochs with no new lowest validation loss, and keep the best weights."""
+    """Stop after this many epochs with no new lowest validation loss. `train` keeps the best weights. `search`
+    counts from the last reset too, and takes 15 by default."""
     validation_share: float = 0.1
-    """With --patience: the share of each training class held out, unless the folder has both `test` and `val`."""
+    """For --patience and `search`: the share of each training class held out, unless there is `test` and `val`."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in dataclasses.fields(Training)):
@@ -169,8 +170,6 @@ class Resets:
         require(0 <= self.tau < 1, "tau", self.tau, "at least 0 and under 1")
         require(0 <= self.replacement_rate <= 1, "replacement_rate", self.replacement_rate, "from 0 to 1")
 
-        # One spelling for one configuration.
-        object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
         given = [field.name for field in dataclasses.fields(Resets) if getattr(self, field.name) != field.default]
         takes = _OPTIONS[self.method]
         if unused := [name for name in given if name not in (*takes, "method", "restart")]:
@@ -179,6 +178,11 @@ class Resets:
         if given and needs:
             cause = f"--method {self.method}" if "method" in given else flag(given[0])
             raise UserError(f"{cause} needs {' and '.join(map(flag, needs))}.")
+
+        # One spelling for one configuration. With every rate at 0, the other options do nothing.
+        object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
+        for name in given if "reset" in given and not self.reset else ():
+            object.__setattr__(self, name, getattr(Resets, name))
 
     @property
     def linked(self) -> bool:

@@ -24,11 +24,14 @@ def search(
     data: DataConfig, training: Training, out: Path, *, layers: Sequence[str], epochs: int, trials: int, rematches: int
 ) -> None:
     """Runs the trials that `out` still lacks, and shows the result. The arguments are the command's."""
-    require(bool(layers) and set(layers) <= set(LAYERS), "layers", " ".join(layers), f"among {', '.join(LAYERS)}")
+    require(
+        bool(layers) and set(layers) <= set(LAYERS), "layers", " ".join(layers) or "empty", f"among {', '.join(LAYERS)}"
+    )
     require(epochs >= 2, "epochs", epochs, "at least 2")
     require(trials >= 2, "trials", trials, "at least 2")
     require(rematches >= 0, "rematches", rematches, "at least 0")
-    base = Config(**vars(training) | {"patience": training.patience or PATIENCE})
+    patience = training.patience or PATIENCE
+    base = Config(**vars(dataclasses.replace(training, patience=patience)))
     dataset = load(data)
     held = dataset.with_validation(base.validation_share)
     train_split, validation = held.train, held.validation
@@ -55,7 +58,7 @@ def search(
                 trials=trials,
                 rematches=rematches,
                 seed=base.seed,
-                patience=training.patience or PATIENCE,
+                patience=patience,
                 file=out / "trials.json",
                 on_trial=lambda trial: console.print(f"{trial.loss:.4f}  seed {trial.seed}  {trial.setting}"),
             )
@@ -68,7 +71,8 @@ def search(
     if result.best.epoch:
         plain = dataclasses.replace(base, patience=None, validation_share=Config.validation_share)
         options = [*_options(data), *_options(_configured(plain, result.best.setting))]
-        command = ["wr-jax", "train", *options, "--epochs", str(result.best.epoch), "--out", f"{out.resolve()}-best"]
+        folder = f"{out.resolve()}-trial{result.trials.index(result.best)}"
+        command = ["wr-jax", "train", *options, "--epochs", str(result.best.epoch), "--out", folder]
         console.print(f"\nTo train on all the training images, and test:\n\n    {shlex.join(command)}")
     console.print(f"\nSaved {out / 'curves.png'}")
 

@@ -61,7 +61,10 @@ class Run:
     @property
     def config(self) -> Config:
         """How the run trains."""
-        return from_json(Config, self.record["config"])
+        fields = self.record["config"]
+        if "method" not in fields and not fields["reset"]:
+            fields = fields | {"every": 1, "stop_epoch": None}  # Release 0.1.0 stored these even with all rates at 0.
+        return from_json(Config, fields)
 
     @property
     def data(self) -> DataConfig:

@@ -5,14 +5,17 @@ import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
 
 def number(name: str, value: Any, *, under: float = math.inf, most: float = math.inf) -> Any:
     """One number, traced or not, that is at least 0."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | jax.Array | np.ndarray) or jnp.ndim(value):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real | jax.Array | np.ndarray)
+        or getattr(value, "ndim", 0)
+    ):
         raise TypeError(f"`{name}` must be one number, not {value!r}.")
     if isinstance(value, Tracer):
         return value

@@ -116,7 +116,7 @@ def continual_backprop(
         return units_state(state, wiring, initial_usage(params, wiring) if jax.tree.leaves(params) else jnp.zeros(()))
 
     plan = functools.partial(plan_units, wiring=wiring, initializers=initializers)
-    return make_link(Method(plan, turn, extend), rng, make_clock(1, 1, None), check)
+    return make_link(Method(plan, turn, extend, idle_is_frozen=False), rng, make_clock(1, 1, None), check)
 
 
 class _Options(NamedTuple):
@@ -173,7 +173,8 @@ def _age(layers: tuple[Layer, ...], outgoing: Any, activations: ByLayer, usage: 
     means, older = activity(layers, activations), {}
     for name, (utility, age, owed) in usage.items():
         age = jnp.minimum(age, 2**31 - 2) + 1
-        utility = options.decay * utility + (1 - options.decay) * means[name] * weights[name]
+        running = options.decay * utility + (1 - options.decay) * means[name] * weights[name]
+        utility = jnp.where(jnp.isfinite(running), running, utility)  # One overflow must not last for ever.
         owed += options.replacement_rate * jnp.sum(age > options.maturity, dtype=jnp.float32)
         older[name] = Usage(utility.astype(jnp.float32), age, owed.astype(jnp.float32))
     return older, jnp.stack([each.owed for each in older.values()]).max() >= 1, shares(dormant(means, 0))

@@ -46,7 +46,10 @@ def knowledge_evolution(
     stop_epoch: int | None = None,
     check: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """`apply_knowledge_evolution` as a link, with `rng` for its `mask_rng`. Otherwise as `wr.weights_reset`."""
+    """`apply_knowledge_evolution` as a link, with `rng` for its `mask_rng`. Otherwise as `wr.weights_reset`.
+
+    If you pass `update` an `rng=`, pass the same one every time: another key is another mask.
+    """
     method = Method(Settings(rates, initializers, scheduled=True).plan, always(_evolve))
     return make_link(method, rng, link_clock(steps_per_epoch, every, stop_epoch), check)
 

@@ -79,7 +79,7 @@ def redo(
         return Turn(_Redo(layers, pick_activations(layers, needed(extra, "activations", "redo")), tau), state)
 
     plan = functools.partial(plan_units, wiring=wiring, initializers=initializers)
-    method = Method(plan, turn, lambda params, state: units_state(state, wiring))
+    method = Method(plan, turn, lambda params, state: units_state(state, wiring), idle_is_frozen=False)
     return make_link(method, rng, link_clock(steps_per_epoch, every, stop_epoch), check)
 
 

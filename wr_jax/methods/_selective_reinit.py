@@ -34,13 +34,16 @@ def apply_selective_reinit(
 ) -> Any:
     """Redraws the least useful weights of each selected leaf.
 
-    The first four arguments are those of `wr.reset`, but a leaf's rate is the method's `k`. 1e-5 is in use.
+    The first four arguments are those of `wr.reset`, but a leaf's rate is the method's `k`. 1e-5 is in use. With an
+    array of rates, each part of the leaf that has its own rate is judged alone. A leaf with a utility that is not
+    finite is left as it is.
 
     Args:
         grad: The gradient of the loss, with the structure of `params`.
         utility: `abs(w * grad)` for "gradient"; `abs(w)` for "magnitude", which needs no `grad`.
-        criterion: "threshold" takes the weights whose utility is at most `k` times the leaf's mean. "fraction"
-            takes the share `k` with the lowest, and sorts the leaf to do so. Chance breaks ties and rounds the count.
+        criterion: "threshold" takes the weights whose utility is at most `k` times the leaf's mean, unless that
+            is 0. "fraction" takes the share `k` with the lowest, and sorts the leaf to do so. Chance breaks its ties
+            and rounds its count.
 
     Examples:
         >>> w, grad, ones = jnp.array([3.0, 4.0, 5.0]), jnp.array([1.0, 0.0, 1.0]), jax.nn.initializers.ones
@@ -118,9 +121,10 @@ def _reinitialise(choose: Callable[..., jax.Array], grads: list[Any], draw: Draw
         *columns, words = arrays
         masks = []
         for leaf, w, g, rate in zip(leaves, *columns, strict=True):
-            k = jnp.clip(_random.lined_up(rate, leaf.shape), 0, 1)
+            k = jnp.clip(jnp.asarray(rate, jnp.float32), 0, 1)
             utility = jnp.abs(w.astype(wide(w.dtype)) * g)
-            masks.append(choose(utility, k, _random.fused_key(_random.named(words, f"ties {leaf.path}"))))
+            chosen = choose(utility, k, _random.fused_key(_random.named(words, f"ties {leaf.path}")))
+            masks.append(chosen & jnp.isfinite(utility.mean()))  # A gradient that overflowed ranks nothing.
         return masks
 
     rates = [rate_of(leaf, draw.values, draw.epoch) for leaf in leaves]
@@ -129,14 +133,18 @@ def _reinitialise(choose: Callable[..., jax.Array], grads: list[Any], draw: Draw
 
 
 def _below_threshold(utility: jax.Array, k: jax.Array, key: jax.Array) -> jax.Array:
-    return (utility <= k * utility.mean()) & (k > 0)
+    mean = utility.mean(tuple(range(k.ndim, utility.ndim)), keepdims=True)
+    k = _random.lined_up(k, utility.shape)
+    return (utility <= k * mean) & (k > 0) & (mean > 0)
 
 
 def _lowest_fraction(utility: jax.Array, k: jax.Array, key: jax.Array) -> jax.Array:
+    k = jnp.broadcast_to(k, utility.shape[: k.ndim]).reshape(-1, 1)
+    rows = utility.reshape(len(k), -1)
     # Dead units give many weights a utility of exactly 0. Taken in order, the same ones would go every time.
     tie_key, rounding_key = jax.random.split(key)
-    order = jnp.lexsort((jax.random.bits(tie_key, (utility.size,), jnp.uint32), utility.ravel()))
-    rank = jnp.zeros_like(order).at[order].set(jnp.arange(utility.size, dtype=order.dtype), unique_indices=True)
-    whole, part = jnp.divmod(k * utility.size, 1)
-    count = whole.astype(order.dtype) + (jax.random.uniform(rounding_key, dtype=jnp.float32) < part)
-    return (rank.reshape(utility.shape) < count) | (k >= 1)
+    order = jnp.lexsort((jax.random.bits(tie_key, rows.shape, jnp.uint32), rows))
+    whole, part = jnp.divmod(k * rows.shape[1], 1)
+    count = whole.astype(order.dtype) + (jax.random.uniform(rounding_key, k.shape, jnp.float32) < part)
+    taken = (jnp.arange(rows.shape[1]) < count) | (k >= 1)
+    return jnp.put_along_axis(jnp.zeros_like(taken), order, taken, 1, inplace=False).reshape(utility.shape)

@@ -82,8 +82,8 @@ def activity(layers: Sequence[Layer], activations: ByLayer) -> ByLayer:
 
 
 def dormant(means: ByLayer, tau: Any) -> ByLayer:
-    """Which units are dormant. In a layer that is silent, all are."""
-    return {name: mean <= tau * mean.mean() for name, mean in means.items()}
+    """Which units are dormant. In a layer that is silent, all are; in one that overflowed, none."""
+    return {name: (mean <= tau * mean.mean()) & jnp.isfinite(mean.mean()) for name, mean in means.items()}
 
 
 def shares(chosen: ByLayer) -> ByLayer:

@@ -138,6 +138,10 @@ def _split(everything: Plan, layer: str) -> tuple[Leaf | None, list[Leaf]]:
         layers = list(dict.fromkeys(leaf.path.rpartition("/")[0] for leaf in everything.leaves))
         raise ValueError(f"`wiring` names {layer!r}, which is not the whole path of a layer. {closest(layer, layers)}")
     kernel = next((leaf for leaf in leaves if is_kernel(leaf.path) and len(leaf.shape) > 1), None)
+    if kernel and any(
+        is_bias(leaf.path) and leaf.shape == kernel.shape and math.prod(leaf.shape) > max(leaf.shape) for leaf in leaves
+    ):
+        raise ValueError(f"`wiring` names {layer!r}, a norm with several values for each unit. That is not supported.")
     return kernel, [leaf for leaf in leaves if leaf is not kernel]
 
 

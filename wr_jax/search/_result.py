@@ -76,12 +76,13 @@ class Result:
         if best.epoch is None:
             return "No setting reached a finite loss reliably. Check the training function."
         if best is plain:
-            why = "the leader did not win with every seed" if self.rematches else "no setting beat it"
-            return f"No resets is best: {why}. Train for {plain.epoch} epochs."
+            won = sum(rival.loss < other.loss for other, rival in self.rematches)
+            why = f"No gain from resets is reliable: the leader won {won} of {len(self.rematches)} rematches"
+            return f"{why if self.rematches else 'No resets is best'}. Train without them, to epoch {plain.epoch}."
         rates, every, stop_epoch = best.setting
         return (
-            f"Resets win. Train for {best.epoch} epochs with:\n\n"
+            f"Resets win{'' if self.rematches else ', with one seed only'}. Train to epoch {best.epoch} with:\n\n"
             f"    rates = {dict(rates)!r}\n"
-            f"    timing = dict(steps_per_epoch=steps_per_epoch, every={every}, stop_epoch={stop_epoch})\n"
+            f"    timing = dict(steps_per_epoch=batches_per_epoch, every={every}, stop_epoch={stop_epoch})\n"
             "    tx = optax.chain(optimizer, wr.weights_reset(rates, initializers, rng=rng, **timing))"
         )
