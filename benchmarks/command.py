@@ -36,6 +36,9 @@ def command():
             run = wr_jax("reproduce", experiment, "--data", "digits", "--epochs", epochs, "--out", scratch / experiment)
             yield Row(f"`wr-jax reproduce {experiment} --data digits --epochs {epochs}`", "", seconds(run))
 
+        run = wr_jax("search", "--data", "digits", "--epochs", 10, "--trials", 10, "--out", scratch / "search")
+        yield Row("`wr-jax search --data digits --epochs 10 --trials 10`", "", seconds(run))
+
         for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (20_000, 32, 32, 3), "u1")):
             (folder := scratch / "images" / str(number % 10)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / f"{number}.png")

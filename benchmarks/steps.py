@@ -53,7 +53,10 @@ def stepper(form, size, transform, calls):
         return looped(scanned, carry, jax.tree.map(lambda x: jnp.stack([x] * calls), batch))
     if transform == "vmap":
         step, carry = jax.vmap(step, (0, None)), jax.tree.map(lambda x: jnp.stack([x, x]), carry)
-    return looped(jax.jit(step, donate_argnums=0), carry, batch, calls=calls)
+    jitted = jax.jit(step, donate_argnums=0)
+    if transform == "block_until_ready":
+        return looped(lambda *args: jax.block_until_ready(jitted(*args)), carry, batch, calls=calls)
+    return looped(jitted, carry, batch, calls=calls)
 
 
 def compare(size, transform, forms, calls, rounds):
@@ -67,6 +70,7 @@ def compare(size, transform, forms, calls, rounds):
 
 def between():
     yield from compare((32, 32), "jit", [PURE, LINK, UNCHECKED], 16, 41)
+    yield from compare((32, 32), "block_until_ready", [LINK], 16, 41)
     yield from compare((32, 32), "scan", [PURE, LINK, UNCHECKED], 16, 41)
     yield from compare((32, 32), "vmap", [PURE], 8, 61)
     yield from compare((300, 200), "jit", [PURE, LINK], 6, 7)

@@ -32,7 +32,7 @@ FORMS = {
         ({"head/bias": jnp.ones((8, 1))}, HE, "leading axes of 'head/bias'"),
         ({"h*": 0.5, "*d": 1.0}, HE, "equally well"),
         (RATES, {"h*": HE, "*d": ZEROS}, "`initializers` patterns.*equally well"),
-        (RATES, {"body": HE}, "selects 'head/bias', but `initializers` has no pattern"),
+        (RATES, {"body": HE}, "'head/bias' is selected, but `initializers` has no pattern"),
         (RATES, lambda key, shape, dtype: jnp.ones(shape[-1:]), r"shape \(8,\) for 'head/kernel'"),
         (RATES, wr.from_init(lambda key: {"params": network()}), "no array at 'head/bias'.*'params/head/bias'"),
         (RATES, wr.from_init(lambda key: jax.tree.map(jnp.transpose, network())), "from_init.*'head/kernel'"),

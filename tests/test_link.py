@@ -259,7 +259,7 @@ def test_an_unknown_optimizer_that_pulls_the_weights_back_is_caught():
 def test_a_frozen_layer_is_refused_before_it_is_redrawn(rates):
     frozen = optax.partition({"body": ADAM, "head": optax.set_to_zero()}, LABELS)
 
-    with pytest.raises(Exception, match=r"selects 'head/bias'.*frozen"):
+    with pytest.raises(Exception, match=r"'head/bias' is selected.*frozen"):
         run(optax.chain(frozen, link(rates)), 4)
 
 

@@ -123,6 +123,19 @@ def test_shards_merge_by_copying_and_the_table_has_mean_and_spread(tmp_path):
     assert "2 epochs, not 80" in (tmp_path / "all/report/index.html").read_text()
 
 
+def test_runs_that_give_up_at_different_epochs_all_count_and_can_go_on(tmp_path):
+    options = ["reproduce", "table3", "--data", "digits", "--label-noise", 0.5, "--learning-rate", 1e-3]
+    options += ["--rows", "base", "--out", tmp_path, "--epochs", 12]
+
+    command(*options, "--seeds", 0, 1, 2, "--give-up", 2)
+
+    row, lengths = table(tmp_path, "table3")["base"], [len(Run(f).history()) for f in sorted(tmp_path.glob("runs/*/*"))]
+    assert [int(epoch) + 2 for epoch in row["best epochs"].split()] == lengths and len(set(lengths)) > 1
+    assert not row["note"] and "stops after 2 epochs" in (tmp_path / "report/report.md").read_text()
+    command(*options)
+    assert len(Run(tmp_path / "runs/base/seed0").history()) == 12
+
+
 def test_a_quick_trial_leaves_finished_rows_as_they_are(tmp_path):
     options = ["reproduce", "table3", "--data", "digits", "--out", tmp_path, "--rows", "base"]
     command(*options, "--epochs", 3)

@@ -51,6 +51,7 @@ def reproduce(
     seeds: tuple[int, ...] = (0,),
     rows: tuple[str, ...] = (),
     shard: str = "1/1",
+    give_up: int | None = None,
     learning_rate: float = Config.learning_rate,
     batch_size: int = Config.batch_size,
 ) -> None:
@@ -63,6 +64,7 @@ def reproduce(
         seeds: Each row runs once for each. figure2 and figure3 use the first.
         rows: Only these rows, such as: base weights_reset dropout_0.5 (table3), 6 (table2), base_128 (figure4).
         shard: K/N runs part K of N. Copy the N folders into one, then run `wr-jax report` on it.
+        give_up: For the tables: end a run after this many epochs with no new lowest test loss.
         learning_rate: Of every run.
         batch_size: Of every run.
     """
@@ -70,7 +72,7 @@ def reproduce(
 
     data.refuse_inside(out)
     base = Config(learning_rate=learning_rate, batch_size=batch_size)
-    reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard)
+    reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard, give_up=give_up)
 
 
 def search(

@@ -22,8 +22,10 @@ from wr_jax.experiments.weights import analyse, snapshots_for
 class _Job:
     config: Config
     run: Run
-    epochs: int = 0
-    analyses: list[Study] = dataclasses.field(default_factory=list)
+    studies: list[Study] = dataclasses.field(default_factory=list)
+
+    def has_enough(self, history: History) -> bool:
+        return all(study.has_enough(history) for study in self.studies)
 
 
 def reproduce(
@@ -36,6 +38,7 @@ def reproduce(
     seeds: Sequence[int],
     rows: Sequence[str],
     shard: str,
+    give_up: int | None,
 ) -> None:
     """Runs what `out` still lacks, and writes the report. The arguments are the command's."""
     names = list(EXPERIMENTS) if experiment == "all" else [SAME_RUNS.get(experiment, experiment)]
@@ -43,6 +46,7 @@ def reproduce(
     for row in rows:
         require(row in known, "rows", row, f"among {', '.join(known)}")
     require(epochs is None or epochs >= 1, "epochs", epochs, "at least 1")
+    require(give_up is None or give_up >= 1, "give_up", give_up, "at least 1")
     require(bool(seeds) and 0 <= min(seeds) <= max(seeds) < 2**31, "seeds", seeds, "from 0 to 2**31 - 1")
     part, parts = map(int, shard.split("/")) if re.fullmatch(r"\d+/\d+", shard) else (0, 0)
     require(1 <= part <= parts, "shard", shard, "K/N, with K from 1 to N")
@@ -53,6 +57,8 @@ def reproduce(
     if any((old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()):
         raise UserError(f"{out} holds experiments with other data or settings. Choose another --out.")
     studies = [Study(out, name, epochs or EXPERIMENTS[name].epochs, tuple(seeds), base, data, facts) for name in names]
+    # A table needs only a run's lowest loss. A figure needs all of its epochs.
+    studies = [dataclasses.replace(s, give_up=give_up) if s.name.startswith("table") else s for s in studies]
     for study in studies:
         study.save()
         if departures := study.departures():
@@ -69,23 +75,22 @@ def reproduce(
 
 
 def _jobs(studies: Sequence[Study], rows: Sequence[str]) -> list[_Job]:
-    """One job for each configuration, as long as the longest study that has it."""
+    """One job for each configuration, with the studies that have it."""
     jobs: dict[Config, _Job] = {}
     for study in studies:
         for row in (row for row in EXPERIMENTS[study.name].rows if row in rows):
             for seed in study.seeds[:1] if study.name in ("figure2", "figure3") else study.seeds:
                 config = study.config(row, seed)
-                job = jobs.setdefault(config, _Job(config, study.run(row, seed)))
-                job.epochs = max(job.epochs, study.epochs)
-                job.analyses += [study] if snapshots_for(study) else []
+                jobs.setdefault(config, _Job(config, study.run(row, seed))).studies.append(study)
     return list(jobs.values())
 
 
 def _carry_out(job: _Job, data: Dataset) -> History:
     run = job.run
-    analyses = [study for study in job.analyses if not study.analysis(run).exists()]
+    analyses = [study for study in job.studies if snapshots_for(study) and not study.analysis(run).exists()]
     wanted = {epoch for study in analyses for epoch in snapshots_for(study)}
-    history = train_with_progress(job.config, data, run.folder, job.epochs, snapshots=wanted)
+    epochs = max(study.epochs for study in job.studies)
+    history = train_with_progress(job.config, data, run.folder, epochs, snapshots=wanted, enough=job.has_enough)
     analyses = [study for study in analyses if len(history) - diverged(history) >= study.epochs]
     if not wanted:
         return history

@@ -1,7 +1,7 @@
 """Training, as the terminal shows it."""
 
-from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.console import console, progress_bar
@@ -11,13 +11,7 @@ from wr_jax.experiments.train import train
 
 
 def train_with_progress(
-    config: Config,
-    data: Dataset,
-    folder: Path,
-    epochs: int,
-    *,
-    snapshots: Collection[int] = (),
-    print_epochs: bool = False,
+    config: Config, data: Dataset, folder: Path, epochs: int, *, print_epochs: bool = False, **options: Any
 ) -> History:
     """`train`, with a progress bar."""
     with progress_bar() as bar:
@@ -29,7 +23,7 @@ def train_with_progress(
                 scores = (f"{name} {value:.4f}" for name, value in row.items() if "_" in name)
                 console.print(f"epoch {row['epoch']:>3}  {'  '.join(scores)}  {row['seconds']:.1f} s")
 
-        return train(config, data, folder, epochs, snapshots=snapshots, on_epoch=on_epoch)
+        return train(config, data, folder, epochs, on_epoch=on_epoch, **options)
 
 
 def summary(history: History) -> str:

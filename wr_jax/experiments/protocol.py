@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from wr_jax._files import write_json
 from wr_jax.experiments.config import PAPER_SIZES, Config, DataConfig, from_json
-from wr_jax.experiments.store import FORMAT, DataFacts, Run, read_versioned
+from wr_jax.experiments.store import FORMAT, DataFacts, History, Run, diverged, read_versioned, stalled
 
 Changes = Mapping[str, Any]  # To the fields of a `Config`.
 
@@ -83,10 +83,15 @@ class Study:
     base: Config
     data: DataConfig
     facts: DataFacts
+    give_up: int | None = None
 
     def config(self, row: str, seed: int) -> Config:
         """How a row trains."""
         return dataclasses.replace(self.base, seed=seed, **EXPERIMENTS[self.name].rows[row])
+
+    def has_enough(self, history: History) -> bool:
+        """Whether a run needs no more epochs for this study."""
+        return len(history) >= self.epochs or diverged(history) or stalled(history, "test_loss", self.give_up)
 
     def run(self, row: str, seed: int) -> Run:
         """A row's run. Its name depends only on its configuration, so experiments share it."""
@@ -114,7 +119,9 @@ class Study:
         before = read_studies(self.folder).get(self.name, self)
         asked = {"epochs": max(self.epochs, before.epochs), "seeds": sorted({*self.seeds, *before.seeds})}
         parts = {name: dataclasses.asdict(getattr(self, name)) for name in ("base", "data", "facts")}
-        write_json(self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, **asked, **parts})
+        write_json(
+            self.folder / "studies" / f"{self.name}.json", {"format": FORMAT, **asked, "give_up": self.give_up, **parts}
+        )
 
     def departures(self) -> list[str]:
         """How this differs from the paper."""
@@ -131,6 +138,8 @@ class Study:
             notes.append(f"label noise {self.data.label_noise}")
         if self.epochs != EXPERIMENTS[self.name].epochs:
             notes.append(f"{self.epochs} epoch{'s' * (self.epochs > 1)}, not {EXPERIMENTS[self.name].epochs}")
+        if self.give_up:
+            notes.append(f"a run stops after {self.give_up} epochs with no new lowest test loss")
         for name, value in vars(Config()).items():
             if vars(self.base)[name] != value:
                 notes.append(f"{name.replace('_', ' ')} {vars(self.base)[name]}, not {value}")
@@ -144,7 +153,7 @@ def read_studies(folder: Path) -> dict[str, Study]:
         if (path := folder / "studies" / f"{name}.json").exists():
             record = read_versioned(path)
             kinds = {"base": Config, "data": DataConfig, "facts": DataFacts}
-            studies[name] = Study(
-                folder, name, record["epochs"], tuple(record["seeds"]), *(from_json(kinds[k], record[k]) for k in kinds)
-            )
+            parts = {key: from_json(kind, record[key]) for key, kind in kinds.items()}
+            asked = record["epochs"], tuple(record["seeds"])
+            studies[name] = Study(folder, name, *asked, **parts, give_up=record.get("give_up"))
     return studies

@@ -171,6 +171,12 @@ def best(history: History, column: str) -> dict[str, float] | None:
     return min((row for row in history if math.isfinite(row[column])), key=lambda row: row[column], default=None)
 
 
+def stalled(history: History, column: str, patience: int | None) -> bool:
+    """Whether `column` has had no new lowest value for `patience` epochs."""
+    lowest = best(history, column) if patience else None
+    return lowest is not None and len(history) - lowest["epoch"] >= (patience or 0)
+
+
 def _parse(text: str) -> History:
     rows = csv.DictReader(io.StringIO(text))
     history = [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]

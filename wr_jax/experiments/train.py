@@ -16,7 +16,7 @@ from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.epochs import first_state, next_state, refuse_untrainable
 from wr_jax.experiments.model import Network, make_network
 from wr_jax.experiments.steps import evaluate, initial_params
-from wr_jax.experiments.store import DataFacts, History, Run, best, diverged
+from wr_jax.experiments.store import DataFacts, History, Run, best, diverged, stalled
 
 
 def train(
@@ -26,20 +26,27 @@ def train(
     epochs: int,
     *,
     snapshots: Collection[int] = (),
+    enough: Callable[[History], bool] = lambda history: False,
     on_epoch: Callable[[dict[str, float]], None] = lambda row: None,
 ) -> History:
     """Trains until `folder` holds `epochs` epochs, or the run diverges or stops early.
 
     Args:
         snapshots: The epochs whose weights to keep, at `Run.snapshot`.
+        enough: Ends the run early.
         on_epoch: Receives each new row of the history.
     """
+
+    def is_finished(history: History) -> bool:
+        stopped = diverged(history) or stalled(history, "validation_loss", config.patience) or enough(history)
+        return len(history) >= epochs or stopped
+
     run, facts = Run(folder), facts_of(data)
     data = data.with_validation(config.validation_share) if config.patience else data
     refuse_untrainable(config, data.train)
     with run.writing(config, data.config, facts):
         history = run.history()
-        if is_finished(config, history, epochs):
+        if is_finished(history):
             return history
         network = make_network(config, len(data.classes))
         state = first_state(config, network, data.train)
@@ -49,7 +56,7 @@ def train(
             state, history = run.restore(state)
             run.save(state, history)
 
-        while not is_finished(config, history, epochs):
+        while not is_finished(history):
             start, done = time.perf_counter(), len(history)
             state = next_state(config, network, data.train, state, done)
             params = state["params"]
@@ -75,14 +82,6 @@ def load_model(folder: str | Path) -> tuple[Network, Any]:
     like = initial_params.eval_shape(network, (*run.facts.image_size, 3), jax.random.key(0))
     which = "best" if run.config.patience else "params"
     return network, {"params": jax.device_put(run.restore({which: like})[0][which])}
-
-
-def is_finished(config: Config, history: History, epochs: int) -> bool:
-    """Whether no epoch is left to train."""
-    if len(history) >= epochs or diverged(history):
-        return True
-    lowest = best(history, "validation_loss") if config.patience else None
-    return lowest is not None and len(history) - lowest["epoch"] >= (config.patience or 0)
 
 
 def facts_of(data: Dataset) -> DataFacts:

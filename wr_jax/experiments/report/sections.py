@@ -165,7 +165,10 @@ def _by_width(study: Study) -> Parts:
 def _result(study: Study, row: str) -> dict[str, Cell]:
     """A row's losses beside the paper's. Runs that diverged count up to their last finite epoch."""
     histories = _histories(study, row)
-    picked = [lowest for history in _longest([*histories.values()]) if (lowest := best(history, "test_loss"))]
+    longest = _longest([h for h in histories.values() if not diverged(h)])
+    waiting = not any(study.has_enough(h) and not diverged(h) for h in histories.values())
+    counted = [h for h in histories.values() if study.has_enough(h) or (waiting and h in longest)]
+    picked = [lowest for history in counted if (lowest := best(history, "test_loss"))]
     cells: dict[str, Cell] = {"row": row}
     for column, paper in zip(_LOSSES, published(study.data.published_as, row), strict=True):
         values, name = [epoch[column] for epoch in picked], _words(column)
@@ -177,7 +180,7 @@ def _result(study: Study, row: str) -> dict[str, Cell]:
         if diverged(h)
         else f"seed {seed} has {len(h)} of {study.epochs} epochs"
         for seed, h in histories.items()
-        if diverged(h) or len(h) < study.epochs
+        if diverged(h) or not study.has_enough(h)
     ]
     notes += [f"seed {seed} {_NOT_RUN}" for seed in study.seeds if histories and seed not in histories]
     epochs = " ".join(str(epoch["epoch"]) for epoch in picked)
@@ -224,9 +227,9 @@ def _panels(histories: Mapping[str, Sequence[History]]) -> dict[str, dict[str, A
 
 
 def _longest(histories: Sequence[History]) -> list[History]:
-    """Seeds that are still on their way do not count beside those that are further. Diverged ones are done."""
-    furthest = max((len(history) for history in histories if not diverged(history)), default=0)
-    return [history for history in histories if len(history) == furthest or diverged(history)]
+    """Seeds that are still on their way do not count beside those that are further."""
+    furthest = max(map(len, histories), default=0)
+    return [history for history in histories if len(history) == furthest]
 
 
 def _words(column: str) -> str:
