@@ -42,7 +42,7 @@ def _epoch(work, size, classes, train_count, test_count, target):
     data = Dataset(DataConfig("random"), tuple(map(str, range(classes))), *parts, "random")
     (x, y), test = ((everything.images[part.rows], part.labels) for part in parts[:2])
 
-    sample = slice(32 * (64 if size == (32, 32) else 4))
+    sample = slice(32 * (64 if size == (32, 32) else 8))
     options = [{"jit_compile": xla, "steps_per_execution": n} for xla, n in ((False, 1), (False, 32), (True, 1))]
     models = [keras_network(size, classes, metrics=["accuracy"], **each) for each in options]
     fastest = np.argmin(
@@ -58,19 +58,14 @@ def _epoch(work, size, classes, train_count, test_count, target):
         model.fit(x, y, 32, initial_epoch=1, epochs=2, callbacks=[reset], verbose=0)
         return model.evaluate(x, y, batch, verbose=0), model.evaluate(*test, batch, verbose=0)
 
-    # Keras has been warmed up above, but for its short last batches and its callback.
-    model.fit(x[: 32 + len(x) % 32], y[: 32 + len(x) % 32], 32, initial_epoch=1, epochs=2, callbacks=[reset], verbose=0)
-    for rows in (slice(batch + len(x) % batch), slice(batch + len(test[0]) % batch)):
-        model.evaluate(x[rows], y[rows], batch, verbose=0)
-
-    # Our epochs run in one call, as a user's do, and Keras takes its turn after each. Our first is not counted.
+    # Our epochs run in one call, as a user's do, and Keras takes its turn after each. The first round warms up.
     marks, peer, rounds = [], [], 3 if size == (32, 32) else 1
     for bfloat16 in (False, True):
         times = []
 
         def on_epoch(row, times=times, take_turns=not bfloat16):
             times.append(time.perf_counter() - marks[-1])
-            if take_turns and len(times) > 1:
+            if take_turns:
                 peer.append(seconds(theirs))
             marks.append(time.perf_counter())
 
@@ -78,7 +73,7 @@ def _epoch(work, size, classes, train_count, test_count, target):
             marks.append(time.perf_counter())
             config = Config(reset=("dense=1", "dense_1=1"), bfloat16=bfloat16)
             train(config, data, Path(folder), 1 + rounds, on_epoch=on_epoch)
-        medians = statistics.median(times[1:]), statistics.median(peer)
+        medians = statistics.median(times[1:]), statistics.median(peer[1:])
         if bfloat16:
             yield Row("The same, with `--bfloat16`", "Keras, in float32", *medians)
         else:

@@ -36,6 +36,14 @@ def test_the_reference_names_all_that_is_public():
     assert {*wr.__all__, *wr.methods.__all__, *search.__all__, *analysis.__all__, *drawn} <= words
 
 
+def test_the_tables_of_results_are_those_of_the_stored_runs():
+    page = (ROOT / "docs" / "results.md").read_text()
+
+    with_tables = runpy.run_path(str(ROOT / "docs" / "results" / "build.py"))["with_tables"]
+
+    assert page.count("<!-- ") == 4 and with_tables(page) == page
+
+
 @pytest.mark.slow
 def test_the_notebook_runs_and_its_resets_help():
     cells, scope = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"], {}
