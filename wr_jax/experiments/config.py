@@ -9,7 +9,7 @@ from typing import Any, Literal
 Paper = Literal["cifar100", "caltech101", "imagenette"]
 LARGE_SIZE = (300, 200)
 PAPER_SIZES = {"cifar100": (32, 32), "caltech101": LARGE_SIZE, "imagenette": LARGE_SIZE}
-LAYERS = ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "dense", "dense_1")
+LAYERS: tuple[str, ...] = ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "dense", "dense_1")
 
 Method = Literal[
     "weights_reset", "shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"
