@@ -165,10 +165,9 @@ def _by_width(study: Study) -> Parts:
 def _result(study: Study, row: str) -> dict[str, Cell]:
     """A row's losses beside the paper's. Runs that diverged count up to their last finite epoch."""
     histories = _histories(study, row)
-    longest = _longest([h for h in histories.values() if not diverged(h)])
-    waiting = not any(study.has_enough(h) and not diverged(h) for h in histories.values())
-    counted = [h for h in histories.values() if study.has_enough(h) or (waiting and h in longest)]
-    picked = [lowest for history in counted if (lowest := best(history, "test_loss"))]
+    sound = [h for h in histories.values() if not diverged(h)]
+    counted = [h for h in sound if study.has_enough(h)] or _longest(sound)
+    picked = [lowest for h in histories.values() if (h in counted or diverged(h)) and (lowest := best(h, "test_loss"))]
     cells: dict[str, Cell] = {"row": row}
     for column, paper in zip(_LOSSES, published(study.data.published_as, row), strict=True):
         values, name = [epoch[column] for epoch in picked], _words(column)
