@@ -10,18 +10,16 @@ import jax.numpy as jnp
 
 from wr_jax import _random
 from wr_jax._by_value import ByValue
-from wr_jax._initializers import FromInit, is_weight
+from wr_jax._initializers import FromInit, weights_by_path
 from wr_jax._plan import Generated, Leaf, Plan, Stored, check_fresh_shape, check_rate_shape, find
-from wr_jax._selection import paths_of
 from wr_jax._settings import Values
-from wr_jax._sharding import automatic, mesh_of, refuse_shard
+from wr_jax._sharding import automatic, mesh_of, refuse_shards
 
 
 def draw_masks(plan: Plan, values: Values, old: Sequence[Any], key: jax.Array, epoch: Any = None) -> list[Any]:
     """Which weights are replaced: `m` in Equation 1."""
     rates = [rate_of(leaf, values, epoch) for leaf in plan.leaves]
-    for leaf, array in zip(plan.leaves, old, strict=True):
-        refuse_shard(leaf.path, array)
+    refuse_shards(plan.by_path(old))
 
     def draw(arrays: Any) -> list[Any]:
         _, words, rates = arrays
@@ -119,8 +117,7 @@ def _generate(init: FromInit, leaves: Sequence[Leaf], old: list[Any], words: jax
 
     @jax.jit
     def select(key: jax.Array) -> list[Any]:
-        tree = init.init.fn(key)
-        arrays = {path: x for path, x in zip(paths_of(tree), jax.tree.leaves(tree), strict=True) if is_weight(x)}
+        arrays = weights_by_path(init.init.fn(key))
         for leaf in leaves:
             find("`from_init`", leaf.path, list(arrays))
             check_fresh_shape("`from_init`", arrays[leaf.path].shape, leaf.path, leaf.shape)

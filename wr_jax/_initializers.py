@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wr_jax._by_value import ByValue
-from wr_jax._selection import paths_of
+from wr_jax._selection import by_path
 
 Axes = int | Sequence[int]
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -140,7 +140,7 @@ def from_params(tree: Any) -> FromParams:
 
     The arrays are copied, so training may donate the originals. The tree needs only the selected layers.
     """
-    found = {path: x for path, x in zip(paths_of(tree), jax.tree.leaves(tree), strict=True) if is_weight(x)}
+    found = weights_by_path(tree)
     if not found:
         raise TypeError(
             f"`from_params` takes a tree of floating-point arrays, and this {type(tree).__name__} holds none. "
@@ -148,6 +148,11 @@ def from_params(tree: Any) -> FromParams:
         )
     copies = (x if isinstance(x, jax.ShapeDtypeStruct) else jnp.copy(x) for x in found.values())
     return FromParams(tuple(copies), tuple(found))
+
+
+def weights_by_path(tree: Any) -> dict[str, Any]:
+    """The leaves that are weights, under their paths."""
+    return {path: leaf for path, leaf in by_path(tree).items() if is_weight(leaf)}
 
 
 def is_weight(leaf: Any) -> bool:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import optax
 
 from wr_jax import _watch
-from wr_jax._clock import Clock, check_counter, make_clock, when
+from wr_jax._arguments import as_key, check_counter
+from wr_jax._branch import when
+from wr_jax._clock import Clock, make_clock
 from wr_jax._draw import rate_of, rehearse, wide
 from wr_jax._initializers import is_weight
 from wr_jax._neighbours import Place, find_place
 from wr_jax._plan import Plan
-from wr_jax._random import as_key
 from wr_jax._rule import Draw, Outcome, Rule, gated
 from wr_jax._settings import Values
 
@@ -70,6 +71,16 @@ def always(rule: Callable[..., Outcome], *arrays: Any) -> Callable[[Any, Any, An
     """The `turn` of a method that needs nothing from an update."""
     bound = jax.tree_util.Partial(rule, *arrays)
     return lambda params, state, extra: Turn(bound, state)
+
+
+def needed(extra: dict[str, Any], keyword: str, method: str) -> Any:
+    """A keyword of `update` that a link cannot do without."""
+    if extra.get(keyword) is None:
+        raise ValueError(
+            f"`{method}` needs `{keyword}`: call `tx.update(grads, opt_state, params, {keyword}=...)`. A Flax "
+            "`TrainState` does not pass it on, so call `state.tx.update` yourself."
+        )
+    return extra[keyword]
 
 
 def link_clock(steps_per_epoch: Any, every: Any, stop_epoch: Any) -> Clock:

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from wr_jax._initializers import is_weight
+from wr_jax._initializers import weights_by_path
 from wr_jax._plan import Plan
-from wr_jax._selection import paths_of
 
 _COPY = "keeps a copy of the weights, which undoes a reset"
 _DISTANCE = "reads a reset as distance travelled, which inflates its step size"
@@ -90,9 +89,7 @@ def refuse_hostile(plan: Plan, state: Any, advice: str = "") -> None:
 def mentions(plan: Plan, state: Any) -> bool:
     """Whether `state` holds an array for any selected leaf."""
     shapes, known = {leaf.path: leaf.shape for leaf in plan.leaves}, set(plan.paths)
-    for path, array in zip(paths_of(state), jax.tree.leaves(state), strict=True):
-        if not is_weight(array):
-            continue
+    for path, array in weights_by_path(state).items():
         segments = path.split("/")
         endings = ("/".join(segments[start:]) for start in range(len(segments) + 1))
         owner = next((ending for ending in endings if ending in known), None)

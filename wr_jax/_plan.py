@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from wr_jax._arguments import ORDER
 from wr_jax._by_value import ByValue
 from wr_jax._initializers import FromInit
 from wr_jax._roles import is_bias, why_not_a_kernel
@@ -82,6 +83,10 @@ class Plan:
         """The selected ones among all the leaves of a tree."""
         return [flat[leaf.position] for leaf in self.leaves]
 
+    def by_path(self, picked: Sequence[Any]) -> dict[str, Any]:
+        """A value for each selected leaf, under its path."""
+        return {leaf.path: value for leaf, value in zip(self.leaves, picked, strict=True)}
+
     def merge(self, flat: Sequence[Any], picked: Sequence[Any]) -> Any:
         """The tree of `flat`, with `picked` in place of the selected leaves."""
         flat = list(flat)
@@ -98,7 +103,7 @@ def make_plan(
     paths = paths_of(treedef.unflatten([object()] * len(shapes)))
     weights = {path: shape for path, shape in zip(paths, shapes, strict=True) if shape is not None}
     if not weights:
-        raise TypeError("`params` holds no floating-point array. The order is (params, rng, rates, initializers).")
+        raise TypeError(f"`params` holds no floating-point array. {ORDER}")
     rate_of = assign("rates", [pattern for pattern, _ in rates], paths)
     initializer_of = assign("initializers", [pattern for pattern, _ in initializers or ()], paths)
     copies = collections.Counter(paths)

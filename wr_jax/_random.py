@@ -11,7 +11,6 @@ References:
     Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3", 2011.
 """
 
-import functools
 import hashlib
 import math
 from typing import Any
@@ -89,26 +88,6 @@ def lined_up(rate: Any, shape: tuple[int, ...]) -> jax.Array:
     """`rate` in float32, shaped to line up with the leading axes of `shape`."""
     rate = jnp.asarray(rate, jnp.float32)
     return rate.reshape(rate.shape + (1,) * (len(shape) - rate.ndim))
-
-
-def as_key(rng: Any) -> jax.Array:
-    """Checks that `rng` is one key, typed or raw, and returns it typed."""
-    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", ())
-    if dtype is not None and _is_typed_key(dtype):
-        if shape == ():
-            return rng
-    elif dtype == np.uint32 and len(shape) == 1:
-        return jax.random.wrap_key_data(rng)
-    found = type(rng).__name__ if dtype is None else f"an array of {dtype} with shape {shape}"
-    raise TypeError(
-        f"`rng` must be one key, such as `jax.random.key(0)`, not {found}. "
-        "The order is (params, rng, rates, initializers); for several keys use `jax.vmap`."
-    )
-
-
-@functools.cache
-def _is_typed_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def key_words(key: jax.Array) -> jax.Array:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wr_jax._clock import Clock, check_counter, make_clock, when
+from wr_jax._arguments import as_key, check_counter
+from wr_jax._branch import when
+from wr_jax._clock import Clock, make_clock
 from wr_jax._draw import draw_masks, rehearse
 from wr_jax._initializers import ARRAY_TYPES, is_weight
 from wr_jax._plan import Plan
-from wr_jax._random import as_key
 from wr_jax._rule import Draw, redraw, replaced
 from wr_jax._settings import NO_INITIALIZERS, Initializers, Rates, Settings, Values
 

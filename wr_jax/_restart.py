@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from wr_jax._clock import when
+from wr_jax._branch import when
 from wr_jax._history import Slot, advance, find_slots, measure, refuse_unknown
 from wr_jax._link import Link
 from wr_jax._neighbours import refuse_hostile

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from wr_jax._clock import when
+from wr_jax._branch import when
 from wr_jax._draw import draw_fresh, draw_masks
 from wr_jax._plan import Plan
 from wr_jax._settings import Values

@@ -28,6 +28,11 @@ def paths_of(tree: Any) -> list[str]:
     return [jax.tree_util.keystr(unboxed(keypath), simple=True, separator="/") for keypath in keypaths]
 
 
+def by_path(tree: Any) -> dict[str, Any]:
+    """Each leaf, under its path."""
+    return dict(zip(paths_of(tree), jax.tree.leaves(tree), strict=True))
+
+
 def by_pattern(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Flattens one value, or a flat or nested mapping, into (pattern, value) pairs."""
     if not isinstance(spec, Mapping):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from wr_jax._arguments import ORDER
 from wr_jax._by_value import ByValue
 from wr_jax._initializers import FromInit, FromParams, ScaledNormal, is_weight
 from wr_jax._plan import Plan, Shape, StoredShapes, Tie, make_plan
@@ -20,7 +21,6 @@ Rates = chex.Numeric | Sequence[float] | Callable[[Any], Any] | Mapping[Any, Any
 Initializers = Callable[..., Any] | FromInit | FromParams | Mapping[Any, Any]
 
 NO_INITIALIZERS: Any = object()  # Not None, which from a user is a mistake.
-_ORDER = "The order is (params, rng, rates, initializers)."
 
 
 class Values(NamedTuple):
@@ -72,12 +72,12 @@ def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
         if not scheduled:
             raise TypeError(
                 f"{where} is a function. Only `reset_if_due` and `weights_reset` know the epoch and can read "
-                f"a schedule; here, pass its value. {_ORDER}"
+                f"a schedule; here, pass its value. {ORDER}"
             )
         return ByValue(rate)
     parts = jax.tree.leaves(rate) if isinstance(rate, list | tuple) else [rate]
     if not all(map(_is_numeric, parts)):
-        raise TypeError(f"{where} must be a number, an array or a mapping, not {_show(rate)}. {_ORDER}")
+        raise TypeError(f"{where} must be a number, an array or a mapping, not {_show(rate)}. {ORDER}")
     if any(isinstance(part, Tracer) for part in parts):
         return jnp.asarray(rate)
     array = np.array(rate, np.float64)
@@ -98,7 +98,7 @@ def _initializer(pattern: str, init: Any) -> Any:
         return init
     if type(init) is ScaledNormal or (callable(init) and not _is_model(init)):
         return ByValue(init)
-    fix = "For stored values use `wr.from_params(tree)`." if _is_model(init) else _ORDER
+    fix = "For stored values use `wr.from_params(tree)`." if _is_model(init) else ORDER
     raise TypeError(
         f"{_where('initializers', pattern)} must be an initializer such as `wr.from_init(fn)` or "
         f"`wr.he_normal()`, or a mapping, not {_show(init)}. {fix}"

@@ -1,6 +1,6 @@
 """Keeps work on the devices that hold the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -29,10 +29,11 @@ def mesh_of(arrays: Any) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def refuse_shard(path: str, leaf: Any) -> None:
+def refuse_shards(arrays: Mapping[str, Any]) -> None:
     """Inside `shard_map`, each shard would draw the same block, at the scale of the shard's shape."""
-    if axes := jax.typeof(leaf).manual_axis_type.varying:
-        raise ValueError(
-            f"{path!r} is one shard, along {sorted(axes)}, inside `jax.shard_map`: every shard would get the "
-            "same values, at the wrong scale. Reset outside `shard_map`, which needs no communication."
-        )
+    for path, array in arrays.items():
+        if axes := jax.typeof(array).manual_axis_type.varying:
+            raise ValueError(
+                f"{path!r} is one shard, along {sorted(axes)}, inside `jax.shard_map`: every shard would get the "
+                "same values, at the wrong scale. Reset outside `shard_map`, which needs no communication."
+            )

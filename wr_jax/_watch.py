@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wr_jax._clock import any_lane, when
+from wr_jax._branch import any_lane, when
 from wr_jax._plan import Plan
 from wr_jax._roles import is_bias
 from wr_jax._sharding import automatic, mesh_of

@@ -5,8 +5,9 @@ import re
 import statistics
 from pathlib import Path
 
+from wr_jax.experiments.history import best
 from wr_jax.experiments.protocol import published
-from wr_jax.experiments.store import Run, best
+from wr_jax.experiments.store import Run
 from wr_jax.plots import plot_curves
 
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from wr_jax.experiments import __main__, cli, paper, protocol, search, weights
+from wr_jax.experiments import __main__, cli, protocol, reproduce, search, snapshots, study
 from wr_jax.experiments.data import load
 from wr_jax.experiments.store import Run
 
@@ -82,6 +82,8 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
     assert len(re.findall(r"^\d\.\d{4}  ", output, re.MULTILINE)) == 1 and "no resets" in output
     assert (tmp_path / "a b/curves.png").read_bytes().startswith(b"\x89PNG")
     command(*shlex.split(re.search("wr-jax (train .*)", output)[1]))
+    with pytest.raises(SystemExit, match="does not hold a search"):
+        command("train", "--data", "digits", "--out", tmp_path / "a b")
     assert Run(next(tmp_path.glob("a b-trial*"))).data.label_noise == 0.3
     with pytest.raises(SystemExit, match="epochs was 8 and is now 9"):
         command(*options, "--epochs", 9)
@@ -147,7 +149,7 @@ def test_a_quick_trial_leaves_finished_rows_as_they_are(tmp_path):
 
 
 def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "LANDSCAPE_IMAGES", 32)
+    monkeypatch.setattr(snapshots, "LANDSCAPE_IMAGES", 32)
     options = ["--data", "digits", "--out", tmp_path, "--epochs", 3]
     command("reproduce", "table2", *options, "--rows", "11")
     history = (tmp_path / "runs/base/seed0/history.csv").read_text()
@@ -163,12 +165,12 @@ def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypa
 
 
 def test_the_whole_paper_is_35_runs(tmp_path):
-    base = paper.Config()
+    base = reproduce.Config()
     studies = [
-        protocol.Study(tmp_path, name, e.epochs, (0,), base, None, None) for name, e in protocol.EXPERIMENTS.items()
+        study.Study(tmp_path, name, e.epochs, (0,), base, None, None) for name, e in protocol.EXPERIMENTS.items()
     ]
 
-    jobs = paper._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows])
+    jobs = reproduce._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows])
 
     # 12 rows of Table 2, 13 more of Table 3, and both kinds of run at 5 more widths.
     assert len(jobs) == len({job.run.folder for job in jobs}) == 35

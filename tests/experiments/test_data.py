@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wr_jax.experiments.config import DataConfig, UserError
+from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.data import images, load
+from wr_jax.experiments.errors import UserError
 
 SPLIT = {"train/cat": 3, "train/café au lait": 3, "test/cat": 1, "test/café au lait": 1}
 PICTURE = np.random.default_rng(0).integers(0, 256, (6, 10, 3), "u1")

@@ -13,10 +13,13 @@ import optax
 import pytest
 
 from wr_jax.experiments import cli, epochs, resets, steps
-from wr_jax.experiments.config import Config, DataConfig, UserError
+from wr_jax.experiments.config import Config, DataConfig
+from wr_jax.experiments.convolution import _convolve_patches
 from wr_jax.experiments.data import load
-from wr_jax.experiments.model import Network, _convolve_patches
-from wr_jax.experiments.store import Run, RunBusy, diverged
+from wr_jax.experiments.errors import UserError
+from wr_jax.experiments.history import diverged
+from wr_jax.experiments.model import Network
+from wr_jax.experiments.store import Run, RunBusy
 from wr_jax.experiments.train import facts_of, load_model, train
 
 CONFIG = Config(reset=("dense=1", "dense_1=0.5"), learning_rate=1e-3)

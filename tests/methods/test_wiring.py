@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,3 +72,23 @@ def test_across_an_equinox_flatten_where_channels_come_first():
     outputs, revived = apply(after)
     np.testing.assert_allclose(outputs, before, atol=1e-6)
     assert all(np.all(seen[layer][:, 1] == 0) and np.any(revived[layer][:, 1] > 0) for layer in "01")
+
+
+@pytest.mark.parametrize("channels", [3, 5], ids=["square", "oblong"])
+def test_through_haikus_transposed_convolutions(channels):
+    @hk.without_apply_rng
+    @hk.transform
+    def model():
+        first = jax.nn.relu(hk.Conv2DTranspose(channels, 2)(IMAGES))
+        return hk.Conv2DTranspose(3, 2)(first), {"conv2_d_transpose": first}
+
+    params, apply = jax.tree.map(np.array, model.init(KEY)), jax.jit(model.apply)
+    params["conv2_d_transpose"]["b"][1] = -100
+    before, seen = apply(params)
+
+    wiring = {"conv2_d_transpose": "conv2_d_transpose_1"}
+    after = methods.apply_redo(params, KEY, wiring, wr.from_init(model.init), activations=seen, tau=0)
+
+    outputs, revived = apply(after)
+    np.testing.assert_allclose(outputs, before, atol=1e-6)
+    assert np.any(revived["conv2_d_transpose"][..., 1] > 0)

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 import tyro
 
-from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, UserError, require
+from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training
 from wr_jax.experiments.console import console
+from wr_jax.experiments.errors import UserError, require
 
 _Data = Annotated[DataConfig, tyro.conf.arg(name="")]
 _Experiment = Literal["table2", "table3", "figure1", "figure2", "figure3", "figure4", "figure6", "figure7", "all"]
@@ -36,6 +37,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     from wr_jax.experiments.progress import summary, train_with_progress
 
     require(epochs >= 1, "epochs", epochs, "at least 1")
+    require(not (out / "trials.json").exists(), "out", out, "a folder that does not hold a search")
     data.refuse_inside(out)
     dataset = load(data)
     console.print(dataset.summary())
@@ -68,7 +70,7 @@ def reproduce(
         learning_rate: Of every run.
         batch_size: Of every run.
     """
-    from wr_jax.experiments.paper import reproduce
+    from wr_jax.experiments.reproduce import reproduce
 
     data.refuse_inside(out)
     base = Config(learning_rate=learning_rate, batch_size=batch_size)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from wr_jax.experiments.errors import UserError, flag, require
+
 Paper = Literal["cifar100", "caltech101", "imagenette"]
 LARGE_SIZE = (300, 200)
 PAPER_SIZES = {"cifar100": (32, 32), "caltech101": LARGE_SIZE, "imagenette": LARGE_SIZE}
@@ -23,21 +25,6 @@ _OPTIONS = {
     "redo": ("every", "stop_epoch", "tau"),
     "continual_backprop": ("replacement_rate",),
 }
-
-
-class UserError(Exception):
-    """Bad input. The command prints the message without a traceback."""
-
-
-def flag(name: str) -> str:
-    """A field as the command spells it."""
-    return f"--{name.replace('_', '-')}"
-
-
-def require(holds: bool, option: str, value: Any, rule: str) -> None:
-    """Refuses an option's value."""
-    if not holds:
-        raise UserError(f"{flag(option)} is {value}, but it must be {rule}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from wr_jax.experiments.config import Config, UserError
+from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Split
+from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.model import Network, make_optimizer
 from wr_jax.experiments.resets import reset_between_epochs, with_link
 from wr_jax.experiments.steps import initial_params, train_epoch

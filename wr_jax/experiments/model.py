@@ -1,6 +1,5 @@
 """The paper's network (Table 1) and its regularisers (Table 3), as Keras defines them."""
 
-import math
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import optax
 
 import wr_jax as wr
 from wr_jax.experiments.config import LAYERS, Config
+from wr_jax.experiments.convolution import convolve, convolve_in_bfloat16
 
 KERNEL_INITIALIZERS = {layer: wr.glorot_normal() if layer == "dense_1" else wr.he_normal() for layer in LAYERS}
 # The authors' code redraws a bias from its kernel's initializer. Naming the leaves does the same.
@@ -28,10 +28,10 @@ class Network(nn.Module):
     gaussian_noise: float = 0.0
 
     def setup(self) -> None:
-        convolve = _convolve_in_bfloat16 if self.bfloat16 else _convolve
+        product = convolve_in_bfloat16 if self.bfloat16 else convolve
         for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
             init: Any = KERNEL_INITIALIZERS[name]
-            setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=convolve))
+            setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=product))
         self.dense = nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"])
         self.dense_1 = nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"])
 
@@ -100,35 +100,3 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
 def _penalty(x: jax.Array) -> jax.Array:
     # As in TensorFlow, |x| has slope 0 at 0, where the biases start. `jnp.abs` has slope 1.
     return x * jnp.sign(x) + x * x
-
-
-def _convolve(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-    """On CPU, the gradient of XLA's convolution is several times slower than a product with patches."""
-    native = lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, *args, **kwargs)  # noqa: E731
-    return jax.lax.platform_dependent(x, kernel, cpu=_convolve_patches, default=native)
-
-
-def _convolve_in_bfloat16(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-    """Only the products gain: on CPU, sums and dense layers are slower in bfloat16."""
-    return _convolve(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), *args, **kwargs).astype(x.dtype)
-
-
-def _convolve_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Stride 2 with `SAME` padding. Columns go in pairs, so that each slice copies longer runs of memory."""
-    (batch, rows, columns, channels), size = x.shape, len(kernel)
-    height, width, reach = (rows + 1) // 2, (columns + 1) // 2, size // 2
-    (top, _), (left, _) = jax.lax.padtype_to_pads((rows, columns), (size, size), (2, 2), "SAME")
-    bottom, right = 2 * (height + reach) - rows - top, 2 * (width + reach) - columns - left
-    x = jnp.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)]).reshape(batch, -1, 2, width + reach, 2 * channels)
-    shifts = [
-        x[:, i // 2 : i // 2 + height, i % 2, j : j + width, : channels if j == reach else None]
-        for i in range(size)
-        for j in range(reach + 1)
-    ]
-    # The kernel's gradient is a small product with a long sum, which XLA does faster in parts.
-    count = batch * height * width
-    parts = math.gcd(count, 4) if count >= 2**15 else 1
-    patches = jnp.concatenate(shifts, axis=-1).reshape(parts, count // parts, -1)
-    kernels = jnp.broadcast_to(kernel, (parts, *kernel.shape)).reshape(parts, patches.shape[-1], -1)
-    product = patches @ kernels if parts > 1 else patches[0] @ kernels[0]
-    return product.reshape(batch, height, width, -1)

@@ -1,17 +1,25 @@
 """Training, as the terminal shows it."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import Dataset
-from wr_jax.experiments.store import History, Run, best, diverged
+from wr_jax.experiments.history import History, best, diverged, picked_by
+from wr_jax.experiments.store import Run
 from wr_jax.experiments.train import train
 
 
 def train_with_progress(
-    config: Config, data: Dataset, folder: Path, epochs: int, *, print_epochs: bool = False, **options: Any
+    config: Config,
+    data: Dataset,
+    folder: Path,
+    epochs: int,
+    *,
+    snapshots: Collection[int] = (),
+    enough: Callable[[History], bool] = lambda history: False,
+    print_epochs: bool = False,
 ) -> History:
     """`train`, with a progress bar."""
     with progress_bar() as bar:
@@ -23,7 +31,7 @@ def train_with_progress(
                 scores = (f"{name} {value:.4f}" for name, value in row.items() if "_" in name)
                 console.print(f"epoch {row['epoch']:>3}  {'  '.join(scores)}  {row['seconds']:.1f} s")
 
-        return train(config, data, folder, epochs, on_epoch=on_epoch, **options)
+        return train(config, data, folder, epochs, snapshots=snapshots, enough=enough, on_epoch=on_epoch)
 
 
 def summary(history: History) -> str:
@@ -32,7 +40,7 @@ def summary(history: History) -> str:
     def scores(row: dict[str, float]) -> str:
         return f"test loss {row['test_loss']:.4f}, accuracy {row['test_accuracy']:.3f} (epoch {row['epoch']})"
 
-    by = "validation" if "validation_loss" in history[0] else "test"
+    by = picked_by(history)
     lowest = best(history, f"{by}_loss")
     first = f"Best by {by} loss: {scores(lowest)}. " if lowest else ""
     return first + (f"Diverged in epoch {len(history)}." if diverged(history) else f"Final: {scores(history[-1])}.")

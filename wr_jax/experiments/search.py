@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from wr_jax._files import atomic
-from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, UserError, flag, require
+from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import load
 from wr_jax.experiments.epochs import first_state, next_state
+from wr_jax.experiments.errors import UserError, flag, require
 from wr_jax.experiments.model import make_network
 from wr_jax.experiments.steps import evaluate
 from wr_jax.experiments.store import Run

@@ -1,13 +1,10 @@
 """A run's folder. docs/command.md describes the format."""
 
 import contextlib
-import csv
 import dataclasses
 import functools
 import importlib.metadata
-import io
 import json
-import math
 import platform
 import zipfile
 from collections.abc import Iterator
@@ -19,11 +16,12 @@ import jax
 import numpy as np
 
 from wr_jax._files import atomic, remove_partials, write_json, write_text
-from wr_jax._selection import paths_of
-from wr_jax.experiments.config import Config, DataConfig, UserError, from_json
+from wr_jax._selection import by_path, paths_of
+from wr_jax.experiments.config import Config, DataConfig, from_json
+from wr_jax.experiments.errors import UserError
+from wr_jax.experiments.history import History, from_csv, to_csv
 
 FORMAT = 1
-History = list[dict[str, float]]
 
 
 class RunBusy(UserError):
@@ -112,7 +110,7 @@ class Run:
         """One row for each completed epoch."""
         path = self.folder / "history.csv"
         try:
-            return _parse(path.read_text(encoding="utf-8-sig")) if path.exists() else []
+            return from_csv(path.read_text(encoding="utf-8-sig")) if path.exists() else []
         except (ValueError, TypeError, KeyError):
             raise UserError(
                 f"{path} was changed after it was written. Delete it and repeat the command that made the run, "
@@ -121,14 +119,11 @@ class Run:
 
     def save(self, state: Any, history: History) -> None:
         """The checkpoint holds the history too, so a kill between the two writes loses nothing."""
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(history)
-        arrays: Any = dict(zip(paths_of(state), jax.tree.leaves(state), strict=True))
+        text = to_csv(history)
+        arrays: Any = by_path(state)
         with atomic(self.folder / "checkpoint.npz") as file:
-            np.savez(file, history=np.array(text.getvalue()), **arrays)
-        write_text(self.folder / "history.csv", text.getvalue())
+            np.savez(file, history=np.array(text), **arrays)
+        write_text(self.folder / "history.csv", text)
 
     def has_checkpoint(self) -> bool:
         """Whether there are weights to resume from or to load."""
@@ -140,7 +135,7 @@ class Run:
         try:
             with path.open("rb") as file, np.load(file) as saved:
                 leaves = [saved[name] for name in paths_of(like)]
-                return jax.tree.structure(like).unflatten(leaves), _parse(saved["history"].item())
+                return jax.tree.structure(like).unflatten(leaves), from_csv(saved["history"].item())
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is missing or damaged ({error}). Restore it, or choose another --out.") from None
 
@@ -159,30 +154,6 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax.")
     return record
-
-
-def diverged(history: History) -> bool:
-    """Whether the run ended on a loss that is not finite."""
-    return bool(history) and not math.isfinite(history[-1]["train_loss"])
-
-
-def best(history: History, column: str) -> dict[str, float] | None:
-    """The first epoch with the lowest finite value in `column`."""
-    return min((row for row in history if math.isfinite(row[column])), key=lambda row: row[column], default=None)
-
-
-def stalled(history: History, column: str, patience: int | None) -> bool:
-    """Whether `column` has had no new lowest value for `patience` epochs."""
-    lowest = best(history, column) if patience else None
-    return lowest is not None and len(history) - lowest["epoch"] >= (patience or 0)
-
-
-def _parse(text: str) -> History:
-    rows = csv.DictReader(io.StringIO(text))
-    history = [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]
-    if not history or not {"train_loss", "test_loss", "test_accuracy"} <= set(history[0]):
-        raise ValueError("rows or columns are missing")
-    return history
 
 
 def _versions() -> dict[str, str]:

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from wr_jax._clock import make_clock, whole_number
-from wr_jax._link import Method, Turn, make_link
-from wr_jax._random import as_key
+from wr_jax._arguments import INT32_MAX, as_key, number, whole_number
+from wr_jax._clock import make_clock
+from wr_jax._link import Method, Turn, make_link, needed
 from wr_jax._rule import Draw, Outcome, apply_rule
 from wr_jax._settings import Initializers
 from wr_jax._sharding import automatic
-from wr_jax.methods._arguments import needed, number
 from wr_jax.methods._units import ByLayer, activity, dormant, pick_activations, recycle, shares, units_state
 from wr_jax.methods._wiring import Layer, Wiring, checked, find_layers, plan_units
 
@@ -172,7 +171,7 @@ def _age(layers: tuple[Layer, ...], outgoing: Any, activations: ByLayer, usage: 
     weights = automatic(lambda given: {layer.name: magnitude(layer, given[layer.name]) for layer in layers}, outgoing)
     means, older = activity(layers, activations), {}
     for name, (utility, age, owed) in usage.items():
-        age = jnp.minimum(age, 2**31 - 2) + 1
+        age = jnp.minimum(age, INT32_MAX - 1) + 1
         running = options.decay * utility + (1 - options.decay) * means[name] * weights[name]
         utility = jnp.where(jnp.isfinite(running), running, utility)  # One overflow must not last for ever.
         owed += options.replacement_rate * jnp.sum(age > options.maturity, dtype=jnp.float32)

@@ -6,8 +6,8 @@ import chex
 import jax
 import optax
 
+from wr_jax._arguments import as_key
 from wr_jax._link import Method, always, link_clock, make_link
-from wr_jax._random import as_key
 from wr_jax._rule import Draw, Outcome, apply_rule
 from wr_jax._settings import Initializers, Rates, Settings
 

@@ -9,11 +9,10 @@ import chex
 import jax
 import optax
 
-from wr_jax._link import Method, Turn, link_clock, make_link
-from wr_jax._random import as_key
+from wr_jax._arguments import as_key, number
+from wr_jax._link import Method, Turn, link_clock, make_link, needed
 from wr_jax._rule import Draw, Outcome, apply_rule
 from wr_jax._settings import Initializers
-from wr_jax.methods._arguments import needed, number
 from wr_jax.methods._units import ByLayer, activity, dormant, pick_activations, recycle, shares, units_state
 from wr_jax.methods._wiring import Layer, Wiring, checked, find_layers, plan_units
 

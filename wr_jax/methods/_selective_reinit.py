@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from wr_jax import _random
+from wr_jax._arguments import as_key
 from wr_jax._draw import rate_of, wide
-from wr_jax._link import Method, Turn, link_clock, make_link
+from wr_jax._link import Method, Turn, link_clock, make_link, needed
 from wr_jax._plan import Plan
 from wr_jax._rule import Draw, Outcome, Rule, apply_rule
-from wr_jax._selection import paths_of
+from wr_jax._selection import by_path
 from wr_jax._settings import Initializers, Rates, Settings
-from wr_jax._sharding import automatic, refuse_shard
-from wr_jax.methods._arguments import needed
+from wr_jax._sharding import automatic, refuse_shards
 
 Utility = Literal["gradient", "magnitude"]
 Criterion = Literal["threshold", "fraction"]
@@ -54,7 +54,7 @@ def apply_selective_reinit(
         Hernandez-Garcia, Dohare, Luo and Sutton, "Reinitializing Weights vs Units for Maintaining Plasticity in
         Neural Networks", 2025.
     """
-    key = _random.as_key(rng)
+    key = as_key(rng)
     _check(utility, criterion)
     if (utility == "gradient") == (grad is None):
         raise ValueError('Pass `grad` for `utility="gradient"`, and none for `utility="magnitude"`.')
@@ -103,7 +103,7 @@ def _rule(plan: Plan, grad: Any, criterion: Criterion) -> Rule:
 
 
 def _selected(plan: Plan, grad: Any) -> list[Any]:
-    given = dict(zip(paths_of(grad), jax.tree.leaves(grad), strict=True))
+    given = by_path(grad)
     for leaf in plan.leaves:
         if leaf.path not in given or jnp.shape(given[leaf.path]) != leaf.shape:
             raise ValueError(
@@ -114,8 +114,7 @@ def _selected(plan: Plan, grad: Any) -> list[Any]:
 
 def _reinitialise(choose: Callable[..., jax.Array], grads: list[Any], draw: Draw) -> Outcome:
     leaves = draw.plan.leaves
-    for leaf, array in zip(leaves, draw.old, strict=True):
-        refuse_shard(leaf.path, array)
+    refuse_shards(draw.plan.by_path(draw.old))
 
     def select(arrays: Any) -> list[jax.Array]:
         *columns, words = arrays

@@ -6,12 +6,11 @@ import chex
 import jax
 import optax
 
+from wr_jax._arguments import as_key, number
 from wr_jax._draw import wide
 from wr_jax._link import Method, always, link_clock, make_link
-from wr_jax._random import as_key
 from wr_jax._rule import Draw, Outcome, apply_rule
 from wr_jax._settings import Initializers, Rates, Settings
-from wr_jax.methods._arguments import number
 
 
 def apply_shrink_and_perturb(

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from wr_jax._arguments import number
 from wr_jax._link import WeightsResetState
 from wr_jax._rule import Draw, Outcome
-from wr_jax._sharding import automatic, refuse_shard
+from wr_jax._sharding import automatic, refuse_shards
 from wr_jax._watch import Watch
-from wr_jax.methods._arguments import number
 from wr_jax.methods._wiring import Layer, Wiring, find_layers
 
 ByLayer = dict[str, jax.Array]
@@ -73,9 +73,9 @@ def pick_activations(layers: Sequence[Layer], activations: Any) -> ByLayer:
 
 def activity(layers: Sequence[Layer], activations: ByLayer) -> ByLayer:
     """Each unit's mean absolute activation."""
+    refuse_shards({f"activations/{name}": x for name, x in activations.items()})
 
     def mean(layer: Layer, x: jax.Array) -> jax.Array:
-        refuse_shard(f"activations/{layer.name}", x)
         return jnp.abs(jnp.moveaxis(x, layer.axis, -1)).astype(jnp.float32).reshape(-1, layer.units).mean(0)
 
     return automatic(lambda given: {layer.name: mean(layer, given[layer.name]) for layer in layers}, activations)
@@ -93,14 +93,13 @@ def shares(chosen: ByLayer) -> ByLayer:
 
 def recycle(layers: Sequence[Layer], chosen: ByLayer, draw: Draw, notes: Mapping[str, Any]) -> Outcome:
     """The chosen units get fresh incoming weights, a bias of zero, and outgoing weights of zero."""
-    for leaf, array in zip(draw.plan.leaves, draw.old, strict=True):
-        refuse_shard(leaf.path, array)
+    refuse_shards(draw.plan.by_path(draw.old))
 
     def spread(arrays: Any) -> list[list[jax.Array]]:
         old, chosen = arrays
         sides = []
         for side in map(operator.attrgetter, ("own", "outgoing")):
-            masks = {leaf.path: jnp.zeros_like(w, bool) for leaf, w in zip(draw.plan.leaves, old, strict=True)}
+            masks = draw.plan.by_path([jnp.zeros_like(w, bool) for w in old])
             for layer in layers:
                 for leaf, run in side(layer):
                     view = masks[leaf.path].reshape(-1, layer.units, run)

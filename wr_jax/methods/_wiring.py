@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,13 +93,14 @@ def _layer(everything: Plan, name: str, readers: Sequence[str]) -> Layer:
     kernel, rest = _split(everything, name)
     if kernel is None:
         raise ValueError(f"`wiring` names {name!r}, which has no kernel. List a norm among its layer's readers.")
-    units = kernel.shape[0 if _units_first(kernel) else -1]
+    out_axis = _axes(kernel)[1]
+    units = kernel.shape[out_axis]
     if odd := next((leaf for leaf in rest if not is_bias(leaf.path) or math.prod(leaf.shape) != units), None):
         raise ValueError(
             f"`wiring` names {name!r}, which is not a plain dense or convolutional layer: beside a kernel of shape "
             f"{kernel.shape} it has {odd.path!r}, of shape {odd.shape}."
         )
-    own = [Piece(kernel, math.prod(kernel.shape[1:]) if _units_first(kernel) else 1)]
+    own = [Piece(kernel, math.prod(kernel.shape[out_axis + 1 :]))]
     own += [Piece(bias, 1) for bias in rest]
     drawn, outgoing = [kernel.path], []
     for reader in readers:
@@ -120,7 +122,8 @@ def _layer(everything: Plan, name: str, readers: Sequence[str]) -> Layer:
 
 
 def _outgoing(name: str, kernel: Leaf, units: int, matrix: Leaf) -> Piece:
-    inputs = matrix.shape[1 if _units_first(matrix) else -2]
+    in_axis = _axes(matrix)[0]
+    inputs, run = matrix.shape[in_axis], math.prod(matrix.shape[in_axis + 1 :])
     flattened = len(kernel.shape) > 2 and len(matrix.shape) == 2 and inputs % units == 0
     if inputs != units and not flattened:
         raise ValueError(
@@ -128,7 +131,7 @@ def _outgoing(name: str, kernel: Leaf, units: int, matrix: Leaf) -> Piece:
             "The numbers must be equal, or a multiple where a convolution is flattened into a dense layer."
         )
     # Flattened with channels last, channel c feeds the rows c, c + units, ...; with channels first, a block.
-    return Piece(matrix, math.prod(matrix.shape[1:]) // units if _units_first(matrix) else matrix.shape[-1])
+    return Piece(matrix, run * inputs // units if _units_first(matrix) else run)
 
 
 def _split(everything: Plan, layer: str) -> tuple[Leaf | None, list[Leaf]]:
@@ -143,6 +146,16 @@ def _split(everything: Plan, layer: str) -> tuple[Leaf | None, list[Leaf]]:
     ):
         raise ValueError(f"`wiring` names {layer!r}, a norm with several values for each unit. That is not supported.")
     return kernel, [leaf for leaf in leaves if leaf is not kernel]
+
+
+def _axes(kernel: Leaf) -> tuple[int, int]:
+    """The axis of a kernel's inputs, and that of its units."""
+    if _units_first(kernel):
+        return 1, 0
+    last = len(kernel.shape) - 1
+    # Haiku stores a transposed convolution as (..., out, in), and by default names it `conv2_d_transpose`.
+    swapped = last > 1 and re.search(r"transpose[^/]*/w$", kernel.path, re.IGNORECASE)
+    return (last, last - 1) if swapped else (last - 1, last)
 
 
 def _units_first(kernel: Leaf) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wr_jax._clock import whole_number
+from wr_jax._arguments import whole_number
 from wr_jax.search._journal import read_trials, write_trials
 from wr_jax.search._result import Result, Setting, Trial
 from wr_jax.search._space import propose

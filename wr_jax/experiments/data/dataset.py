@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from wr_jax.experiments.config import PAPER_SIZES, DataConfig, UserError
+from wr_jax.experiments.config import PAPER_SIZES, DataConfig
 from wr_jax.experiments.data.folder import read_folder
 from wr_jax.experiments.data.named import read_digits, read_tfds
 from wr_jax.experiments.data.source import TEST, TRAIN, VALIDATION
 from wr_jax.experiments.data.splits import hold_out
+from wr_jax.experiments.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from wr_jax.experiments.config import DataConfig, UserError
+from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.console import console
 from wr_jax.experiments.data import images
 from wr_jax.experiments.data.cache import cached
 from wr_jax.experiments.data.layout import read_layout
 from wr_jax.experiments.data.source import TEST, TRAIN, Source
 from wr_jax.experiments.data.splits import choose_training
+from wr_jax.experiments.errors import UserError
 
 
 def read_folder(config: DataConfig, size: images.Size | None) -> Source:

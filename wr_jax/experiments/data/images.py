@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from wr_jax.experiments.config import LARGE_SIZE, UserError
+from wr_jax.experiments.config import LARGE_SIZE
+from wr_jax.experiments.errors import UserError
 
 Size = tuple[int, int]  # Height, width.
 

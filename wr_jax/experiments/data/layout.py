@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from wr_jax.experiments.config import UserError
 from wr_jax.experiments.data.images import SUFFIXES
 from wr_jax.experiments.data.source import TEST, TRAIN, VALIDATION
 from wr_jax.experiments.data.splits import normal
+from wr_jax.experiments.errors import UserError
 
 _PART_WORDS = {TRAIN: "train|training", TEST: "test|testing", VALIDATION: "val|valid|validation|eval|dev"}
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from wr_jax.experiments.config import DataConfig, UserError
+from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.data.cache import Decoded, cached
 from wr_jax.experiments.data.images import Size, resize
 from wr_jax.experiments.data.source import TEST, TRAIN, Source
 from wr_jax.experiments.data.splits import choose_training
+from wr_jax.experiments.errors import UserError
 
 # The name in TensorFlow Datasets, and the split that the paper tests on.
 _TFDS = {

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from wr_jax.experiments.config import DataConfig, UserError
+from wr_jax.experiments.config import DataConfig
+from wr_jax.experiments.errors import UserError
 
 
 def choose_training(config: DataConfig, names: Sequence[str], labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:

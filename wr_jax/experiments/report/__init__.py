@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from wr_jax.experiments.config import UserError
-from wr_jax.experiments.protocol import read_studies
+from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.report.document import write_document
 from wr_jax.experiments.report.sections import experiment_sections, run_sections
 from wr_jax.experiments.store import Run
+from wr_jax.experiments.study import read_studies
 
 
 def write_report(folder: Path) -> Path:

@@ -7,18 +7,12 @@ from typing import Any
 import numpy as np
 
 from wr_jax import analysis, plots
-from wr_jax.experiments.config import UserError
-from wr_jax.experiments.protocol import (
-    EXPERIMENTS,
-    LANDSCAPE_IMAGES,
-    TABLE2_LAYERS,
-    TABLE2_RATES,
-    WIDTHS,
-    Study,
-    published,
-)
+from wr_jax.experiments.errors import UserError
+from wr_jax.experiments.history import History, best, diverged, picked_by
+from wr_jax.experiments.protocol import EXPERIMENTS, LANDSCAPE_IMAGES, TABLE2_LAYERS, TABLE2_RATES, WIDTHS, published
 from wr_jax.experiments.report.document import Cell, Name, Picture, Section, Table
-from wr_jax.experiments.store import History, Run, best, diverged, read_versioned
+from wr_jax.experiments.store import Run, read_versioned
+from wr_jax.experiments.study import Study
 
 Parts = Iterator[str | Table | Picture]
 
@@ -50,8 +44,8 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
     histories = {run.folder.relative_to(folder).as_posix(): run.history() for run in runs}
     histories = {folder.resolve().name if name == "." else name: rows for name, rows in histories.items()}
     rows: list[dict[str, Cell]] = []
-    for run, (name, history) in zip(runs, histories.items(), strict=True):
-        by = "validation" if run.config.patience else "test"
+    for name, history in histories.items():
+        by = picked_by(history)
         lowest = best(history, f"{by}_loss") or {}
         rows.append(
             {"run": Name(name), "epochs": len(history), "picked by": by, "best epoch": lowest.get("epoch")}

@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wr_jax._files import write_json
-from wr_jax.experiments.config import Config, DataConfig, UserError, require
+from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.console import console
 from wr_jax.experiments.data import Dataset, load
+from wr_jax.experiments.errors import UserError, require
+from wr_jax.experiments.history import History, diverged
 from wr_jax.experiments.progress import summary, train_with_progress
-from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS, Study, read_studies
+from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS
 from wr_jax.experiments.report import write_report
-from wr_jax.experiments.store import FORMAT, History, Run, RunBusy, diverged
+from wr_jax.experiments.snapshots import analyse, snapshots_for
+from wr_jax.experiments.store import FORMAT, Run, RunBusy
+from wr_jax.experiments.study import Study, read_studies
 from wr_jax.experiments.train import facts_of
-from wr_jax.experiments.weights import analyse, snapshots_for
 
 
 @dataclasses.dataclass

@@ -11,9 +11,10 @@ from jax.flatten_util import ravel_pytree
 from wr_jax import analysis
 from wr_jax.experiments.data import Dataset, Split
 from wr_jax.experiments.model import INITIALIZERS, KERNEL_INITIALIZERS, Network
-from wr_jax.experiments.protocol import LANDSCAPE_IMAGES, Study
+from wr_jax.experiments.protocol import LANDSCAPE_IMAGES
 from wr_jax.experiments.steps import evaluate, initial_params
 from wr_jax.experiments.store import Run
+from wr_jax.experiments.study import Study
 
 
 def snapshots_for(study: Study) -> Sequence[int]:
