@@ -9,6 +9,7 @@ from scipy import stats
 from sklearn.decomposition import PCA
 from support import HE, KEY, link, loss, run
 
+import wr_jax as wr
 from wr_jax import analysis, plots
 
 
@@ -115,6 +116,13 @@ def test_predicted_moments_match_the_equations_and_the_measurement():
     assert row.measured == pytest.approx(row.predicted, abs=2e-3)
     heights = [bar.get_height() for bar in plots.plot_moments([row]).axes[1].patches]
     assert heights == [row.before.var, row.predicted.var, row.measured.var]
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(TypeError, match="mappings from names"):
+        analysis.loss_landscape(np.sum, list(np.eye(3)))
+    with pytest.raises(TypeError, match=r"must take \(key, shape, dtype\)"):
+        analysis.weight_histogram(np.ones(3), KEY, wr.from_params(np.ones(3)))
 
 
 def test_histogram_has_both_densities():

@@ -71,7 +71,10 @@ def test_bad_settings(form, rates, init, message):
         (lambda: link(stop_epoch=2.5), "`stop_epoch`"),
         (lambda: jax.jit(lambda n: link(steps_per_epoch=n))(3), "traced"),
         (lambda: link().update(network(), link().init(network())), "needs `params`"),
-        (lambda: link(steps_per_epoch=None).update(network(), link().init(network()), network()), "epoch=epoch"),
+        (
+            lambda: link(steps_per_epoch=None).update(network(), link().init(network()), network()),
+            "completed epochs.*epoch=.*TrainState",
+        ),
         (lambda: wr.from_init(network()), "from_params"),
         (lambda: wr.from_params(network), "from_init"),
         (lambda: wr.with_restart(link(), optax.adam(1.0)), r"The order is \(optimizer, link\)"),

@@ -73,12 +73,12 @@ def always(rule: Callable[..., Outcome], *arrays: Any) -> Callable[[Any, Any, An
     return lambda params, state, extra: Turn(bound, state)
 
 
-def needed(extra: dict[str, Any], keyword: str, method: str) -> Any:
+def needed(extra: dict[str, Any], keyword: str, meaning: str, method: str) -> Any:
     """A keyword of `update` that a link cannot do without."""
     if extra.get(keyword) is None:
         raise ValueError(
-            f"`{method}` needs `{keyword}`: call `tx.update(grads, opt_state, params, {keyword}=...)`. A Flax "
-            "`TrainState` does not pass it on, so call `state.tx.update` yourself."
+            f"`{method}` needs `{keyword}`, {meaning}: call `tx.update(grads, opt_state, params, {keyword}=...)`. "
+            "A Flax `TrainState` does not pass it on, so call `state.tx.update` yourself."
         )
     return extra[keyword]
 
@@ -145,11 +145,7 @@ class Link:
         plan, values, flat = self.plan(params)
         told = None
         if self.clock.steps_per_epoch is None:
-            if (told := extra.get("epoch")) is None:
-                raise ValueError(
-                    "With `steps_per_epoch=None`, pass the number of completed epochs: "
-                    "`tx.update(grads, opt_state, params, epoch=epoch)`."
-                )
+            told = needed(extra, "epoch", "the number of completed epochs", "steps_per_epoch=None")
             check_counter("epoch", told)
         turn = self.method.turn(params, state, extra)
         place = find_place(plan, state, counts_steps=told is None and turn.due is None, check=self.check)

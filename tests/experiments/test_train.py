@@ -103,6 +103,8 @@ def test_history_is_the_loss_of_the_final_weights_on_whole_splits(digits, tmp_pa
         assert history[-1][f"{name}_loss"] == pytest.approx(float(loss), rel=1e-4)
         assert history[-1][f"{name}_accuracy"] == pytest.approx(np.mean(np.argmax(logits, 1) == split.labels))
     assert history[-1]["test_accuracy"] > 0.85 and Run(tmp_path).history() == history
+    with pytest.raises(TypeError, match="uint8 pixels from 0 to 255"):
+        network.apply(variables, digits.test.images[:2] / 255)
 
 
 def test_resets_follow_every_and_stop_epoch(digits, tmp_path, monkeypatch):

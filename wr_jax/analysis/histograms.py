@@ -24,6 +24,8 @@ def weight_histogram(weights: Any, rng: chex.PRNGKey, initializer: Callable[...,
 
     The initializer's density is estimated from at least two million values, so any initializer will do.
     """
+    if not callable(initializer):
+        raise TypeError(f"`initializer` must take (key, shape, dtype), as `wr.he_normal()` does, not be {initializer}.")
     values = np.asarray(weights, np.float32)
     if not values.size or not np.isfinite(values).all():
         raise ValueError("`weights` must be finite, and not empty.")

@@ -101,6 +101,8 @@ def loss_landscape(
         trajectories: Named sequences of snapshots.
         points: The grid's points along each side.
     """
+    if not isinstance(losses, Mapping) or not isinstance(trajectories, Mapping):
+        raise TypeError('`losses` and `trajectories` are mappings from names: ({"loss": fn}, {"run": snapshots}).')
     plane = pca_plane([snapshot for trajectory in trajectories.values() for snapshot in trajectory])
     projected = {name: project(plane, trajectory) for name, trajectory in trajectories.items()}
     visited = np.concatenate(list(projected.values()))

@@ -44,6 +44,8 @@ class Network(nn.Module):
 
     def maps(self, images: jax.Array) -> list[jax.Array]:
         """The activations of each convolution."""
+        if jnp.issubdtype(images.dtype, jnp.floating):  # Scaled to [0, 1] already, they would all look black.
+            raise TypeError(f"The network takes uint8 pixels from 0 to 255 and scales them itself, not {images.dtype}.")
         maps = [images.astype(jnp.float32) / 255]
         for name in LAYERS[:4]:
             maps.append(nn.relu(getattr(self, name)(maps[-1])))

@@ -106,7 +106,7 @@ def continual_backprop(
     wiring, options = dict(checked(wiring)), _options(replacement_rate, decay, maturity)
 
     def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
-        activations = needed(extra, "activations", "continual_backprop")
+        activations = needed(extra, "activations", "by layer", "continual_backprop")
         rule, due, silent = _observe(params, wiring, activations, state.usage, options)
         return Turn(rule, state._replace(dormant=silent, usage=rule.usage), due)
 

@@ -74,8 +74,8 @@ def redo(
     wiring, tau = dict(checked(wiring)), number("tau", tau, under=1)
 
     def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
-        layers = find_layers(params, wiring)
-        return Turn(_Redo(layers, pick_activations(layers, needed(extra, "activations", "redo")), tau), state)
+        layers, activations = find_layers(params, wiring), needed(extra, "activations", "by layer", "redo")
+        return Turn(_Redo(layers, pick_activations(layers, activations), tau), state)
 
     plan = functools.partial(plan_units, wiring=wiring, initializers=initializers)
     method = Method(plan, turn, lambda params, state: units_state(state, wiring), idle_is_frozen=False)

@@ -83,7 +83,7 @@ def selective_reinit(
     settings = Settings(rates, initializers, scheduled=True)
 
     def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
-        grad = needed(extra, "grad", "selective_reinit") if utility == "gradient" else None
+        grad = needed(extra, "grad", "the loss's gradient", "selective_reinit") if utility == "gradient" else None
         return Turn(_rule(settings.plan(params)[0], grad, criterion), state)
 
     return make_link(Method(settings.plan, turn), rng, link_clock(steps_per_epoch, every, stop_epoch), check)
