@@ -1,7 +1,7 @@
 """A long stream of tasks: scikit-learn's digits, with the pixels shuffled anew for each. Who goes on learning?
 
 A task is one pass through the images. Each batch is scored before it is trained on, so no image has been seen in
-that shuffle. Run as a script, this prints a table and saves `continual_digits.png`.
+that shuffle. As a script, this takes two minutes, prints a table, and saves `continual_digits.npz` and `.png`.
 """
 
 import itertools
@@ -84,21 +84,29 @@ def stream(link, seeds, tasks, learning_rate=LEARNING_RATE):
     return np.stack([run(seed) for seed in seeds], axis=1)
 
 
-if __name__ == "__main__":
-    results = {}
-    print("| Method | Accuracy, first 10 tasks | Last 50 | Range over seeds | Dead units, last 50 |")
-    print("|---|---|---|---|---|")
-    for name, link in LINKS.items():
-        accuracy, dead = results[name] = stream(link, seeds=(0, 1, 2), tasks=300)
+def table(results):
+    """The rows of a table, from each method's `stream`."""
+    yield "Method", "Accuracy, first 10 tasks", "Last 50", "Range over seeds", "Dead units, last 50"
+    for name, (accuracy, dead) in results.items():
         late = accuracy[:, -50:].mean(1)
-        cells = f"{accuracy[:, :10].mean():.3f} | {late.mean():.3f} | {late.min():.3f} to {late.max():.3f}"
-        print(f"| {name} | {cells} | {dead[:, -50:].mean():.0%} |", flush=True)
+        spread = f"{late.min():.3f} to {late.max():.3f}"
+        yield name, f"{accuracy[:, :10].mean():.3f}", f"{late.mean():.3f}", spread, f"{dead[:, -50:].mean():.0%}"
 
+
+def figure(results):
     panels = {
-        title: {name: result[at].reshape(3, -1, 10).mean(2) for name, result in results.items()}
+        title: {name: result[at].reshape(len(result[at]), -1, 10).mean(2) for name, result in results.items()}
         for at, title in enumerate(["accuracy", "share of dead units"])
     }
-    figure = plot_curves(panels, styles={"Adam": {"color": "k"}})
-    for axis in figure.axes:
+    drawn = plot_curves(panels, styles={"Adam": {"color": "k"}})
+    for axis in drawn.axes:
         axis.set_xlabel("tens of tasks")
-    figure.savefig("continual_digits.png", dpi=100)
+    return drawn
+
+
+if __name__ == "__main__":
+    results = {name: stream(link, seeds=(0, 1, 2), tasks=300) for name, link in LINKS.items()}
+    np.savez_compressed("continual_digits.npz", **results)
+    figure(results).savefig("continual_digits.png", dpi=100)
+    for row in table(results):
+        print("{:<21}{:<26}{:<9}{:<18}{}".format(*row))

@@ -36,12 +36,14 @@ def test_the_reference_names_all_that_is_public():
     assert {*wr.__all__, *wr.methods.__all__, *search.__all__, *analysis.__all__, *drawn} <= words
 
 
-def test_the_tables_of_results_are_those_of_the_stored_runs():
+def test_the_results_are_all_made_from_the_stored_runs():
     page = (ROOT / "docs" / "results.md").read_text()
 
-    with_tables = runpy.run_path(str(ROOT / "docs" / "results" / "build.py"))["with_tables"]
+    build = runpy.run_path(str(ROOT / "docs" / "results" / "build.py"))
 
-    assert page.count("<!-- ") == 4 and with_tables(page) == page
+    assert build["with_tables"](re.sub(r"^\|.*\n", "", page, flags=re.MULTILINE)) == page
+    for path in re.findall(r"\(results/(.+)\.png\)", page):
+        assert build["figure"](path).axes and (ROOT / "docs" / "results" / f"{path}.png").exists()
 
 
 @pytest.mark.slow

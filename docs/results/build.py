@@ -1,14 +1,25 @@
-"""Rewrites the tables of results.md, and draws its figure, from the runs in this folder."""
+"""Rewrites the tables of results.md, and draws its figures, from the runs in this folder.
+
+A comment such as `<!-- paper cifar100 table3 -->` names the function that makes the table under it, and its arguments.
+"""
 
 import csv
+import functools
 import re
+import runpy
 import statistics
 from pathlib import Path
 
+import numpy as np
+
 from wr_jax.experiments.history import best
-from wr_jax.experiments.protocol import published
+from wr_jax.experiments.report.document import Picture, Table
+from wr_jax.experiments.report.sections import experiment_sections
 from wr_jax.experiments.store import Run
+from wr_jax.experiments.study import read_studies
 from wr_jax.plots import plot_curves
+from wr_jax.search import Result
+from wr_jax.search._journal import read_trials
 
 HERE = Path(__file__).parent
 RECIPES = {"both": "Resets and dropout", "dropout": "Dropout alone", "resets": "Resets alone"}
@@ -18,11 +29,29 @@ def histories(pattern):
     return [Run(folder).history() for folder in sorted(HERE.glob(pattern))]
 
 
-def paper():
-    yield "", "Lowest test loss", "Train loss then", "Epoch", "The paper's test loss", "The paper's train loss"
-    for row, name in (("base", "No regulariser"), ("weights_reset", "Both dense layers reset at rate 1")):
-        lowest = best(Run(HERE / "cifar100" / row).history(), "test_loss")
-        yield name, lowest["test_loss"], lowest["train_loss"], lowest["epoch"], *published("cifar100", row)[::-1]
+@functools.cache
+def report(data):
+    """The tables and pictures that `wr-jax report` makes of a data set's runs, by kind and name."""
+    parts = (part for section in experiment_sections(read_studies(HERE / data)) for part in section.parts)
+    return {(type(part), part.name): part[1] for part in parts if not isinstance(part, str)}
+
+
+@functools.cache
+def stream():
+    """The example's functions, and its stored results."""
+    with np.load(HERE / "continual_digits.npz") as results:
+        return runpy.run_path(str(HERE.parents[1] / "examples" / "continual_digits.py")), dict(results)
+
+
+def paper(data, name):
+    rows = [dict(row) for row in report(data)[Table, name]]
+    for row in rows:
+        for loss in ("train loss", "test loss"):
+            if (sd := row.pop(f"{loss} sd")) is not None:
+                row[loss] = f"{row[loss]:.4f} ± {sd:.4f}"
+    columns = [column for column in rows[0] if column != "seeds" and any(row[column] for row in rows)]
+    yield columns
+    yield from ([row[column] for column in columns] for row in rows)
 
 
 def recipes():
@@ -41,6 +70,11 @@ def attempts():
         yield f"`{options}`", min(losses), losses.index(min(losses)) + 1, len(losses)
 
 
+def continual():
+    example, results = stream()
+    return example["table"](results)
+
+
 def digits():
     yield "", "Lowest test loss", "Final test loss", "Final test accuracy"
     for folder, name in (("without_resets", "Without resets"), ("with_resets", "Both dense layers reset at rate 1")):
@@ -48,22 +82,48 @@ def digits():
         yield name, best(history, "test_loss")["test_loss"], history[-1]["test_loss"], history[-1]["test_accuracy"]
 
 
+def search():
+    yield "Learning rate", "Setting", "Epoch", "Validation loss", "Test loss"
+    for folder in sorted(HERE.glob("search/*")):
+        trials = Result(tuple(trial for trial in read_trials(folder / "trials.json", {}) if trial.seed == 0))
+        plain, found = trials.trials[0], trials.best
+        rows = {"none": ("No resets", plain.loss), "found": (f"Found: `{found.setting}`", found.loss)}
+        for name, (title, loss) in (rows | {"paper": ("The paper's", None)}).items():
+            if runs := histories(f"search/{folder.name}/{name}/seed*"):
+                losses = [history[-1]["test_loss"] for history in runs]
+                spread = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
+                yield folder.name, title, len(runs[0]), loss, spread
+
+
 def with_tables(page):
-    """`page`, with the table under each comment such as `<!-- recipes -->` made anew."""
+    """`page`, with each table made anew."""
+    makers = {make.__name__: make for make in (paper, recipes, attempts, continual, digits, search)}
+
+    def shown(cell):
+        return f"{cell:.4f}" if isinstance(cell, float) else "" if cell is None else str(cell)
 
     def table(match):
-        head, *body = {make.__name__: make for make in (paper, recipes, attempts, digits)}[match[1]]()
-        cells = [[f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in (head, *body)]
-        lines = [f"| {' | '.join(row)} |\n" for row in cells]
+        name, *arguments = match[1].split()
+        head, *body = makers[name](*arguments)
+        lines = [f"| {' | '.join(map(shown, row))} |\n" for row in (head, *body)]
         return f"<!-- {match[1]} -->\n{lines[0]}{'|---' * len(head)}|\n{''.join(lines[1:])}"
 
-    return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, page)
+    return re.sub(r"<!-- (.+) -->\n(?:\|.*\n)*", table, page)
 
 
-def figure():
-    runs = {"No regulariser": "cifar100/base", "The paper's resets": "cifar100/weights_reset"}
-    runs |= {name: f"recipes/{folder}/seed*" for folder, name in RECIPES.items()}
-    curves = {name: [[row["test_loss"] for row in h] for h in histories(pattern)] for name, pattern in runs.items()}
+def figure(path):
+    """The picture that the page shows at `results/{path}.png`."""
+    if path == "continual_digits":
+        example, results = stream()
+        return example["figure"](results)
+    if path != "cifar100":
+        data, name = path.split("/")
+        return report(data)[Picture, name]
+    table3 = read_studies(HERE / "cifar100")["table3"]
+    rows = {"No regulariser": "base", "The paper's resets": "weights_reset"}
+    runs = {name: [table3.run(row, 0).history()] for name, row in rows.items()}
+    runs |= {name: histories(f"recipes/{folder}/seed*") for folder, name in RECIPES.items()}
+    curves = {name: [[row["test_loss"] for row in history] for history in seeds] for name, seeds in runs.items()}
     drawn = plot_curves({"CIFAR-100 test loss": curves}, styles={"No regulariser": {"color": "k"}})
     drawn.axes[0].set_ylim(2.15, 3.4)
     drawn.set_figwidth(8)
@@ -73,4 +133,5 @@ def figure():
 if __name__ == "__main__":
     page = HERE.parent / "results.md"
     page.write_text(with_tables(page.read_text()))
-    figure().savefig(HERE / "cifar100.png", dpi=100)
+    for path in re.findall(r"\(results/(.+)\.png\)", page.read_text()):
+        figure(path).savefig(HERE / f"{path}.png", dpi=100)
