@@ -77,7 +77,9 @@ def test_pixel_formats(tmp_path):
 
     picture, grey, exif = Image.fromarray(PICTURE), PICTURE[..., :1], Image.Exif()
     exif[0x0112] = 6
-    np.testing.assert_array_equal(decoded(picture.quantize(256, dither=Image.Dither.NONE)), PICTURE)
+    indexed = Image.frombytes("P", picture.size, bytes(range(60)))
+    indexed.putpalette(PICTURE.tobytes())
+    np.testing.assert_array_equal(decoded(indexed), PICTURE)
     np.testing.assert_array_equal(decoded(picture.rotate(90, expand=True), exif=exif), PICTURE)
     for name in ("x.png", "x.tif", "x.pgm"):
         np.testing.assert_array_equal(
