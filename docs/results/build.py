@@ -49,7 +49,9 @@ def paper(data, name):
         for loss in ("train loss", "test loss"):
             if (sd := row.pop(f"{loss} sd")) is not None:
                 row[loss] = f"{row[loss]:.4f} ± {sd:.4f}"
-    columns = [column for column in rows[0] if column != "seeds" and any(row[column] for row in rows)]
+        # The column of seeds says how many ran.
+        row["note"] = "; ".join(note for note in (row["note"] or "").split("; ") if not note.endswith("not run"))
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
     yield columns
     yield from ([row[column] for column in columns] for row in rows)
 
