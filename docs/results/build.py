@@ -4,6 +4,7 @@ A comment such as `<!-- paper cifar100 table3 -->` names the function that makes
 """
 
 import csv
+import dataclasses
 import functools
 import re
 import runpy
@@ -32,7 +33,9 @@ def histories(pattern):
 @functools.cache
 def report(data):
     """The tables and pictures that `wr-jax report` makes of a data set's runs, by kind and name."""
-    parts = (part for section in experiment_sections(read_studies(HERE / data)) for part in section.parts)
+    # Rows have different seeds on purpose, so none is missing. The column of seeds says how many ran.
+    studies = {name: dataclasses.replace(study, seeds=()) for name, study in read_studies(HERE / data).items()}
+    parts = (part for section in experiment_sections(studies) for part in section.parts)
     return {(type(part), part.name): part[1] for part in parts if not isinstance(part, str)}
 
 
@@ -49,8 +52,6 @@ def paper(data, name):
         for loss in ("train loss", "test loss"):
             if (sd := row.pop(f"{loss} sd")) is not None:
                 row[loss] = f"{row[loss]:.4f} ± {sd:.4f}"
-        # The column of seeds says how many ran.
-        row["note"] = "; ".join(note for note in (row["note"] or "").split("; ") if not note.endswith("not run"))
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     yield columns
     yield from ([row[column] for column in columns] for row in rows)
