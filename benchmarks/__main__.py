@@ -15,7 +15,7 @@ GROUPS = {
     "small": "resets",
     "methods": "methods",
     "between": "steps",
-    "links": "steps",
+    "others": "steps",
     "callback": "against_keras",
     "epochs": "against_keras",
     "command": "command",

@@ -14,7 +14,7 @@ from wr_jax.experiments.model import INITIALIZERS, Network, make_optimizer, trai
 from wr_jax.experiments.steps import initial_params
 
 KEY, RATES, NEVER = jax.random.key(0), {"dense": 1.0, "dense_1": 1.0}, 10**6
-PURE, LINK, UNCHECKED = "`reset_if_due`", "the link", "the link and `check=False`"
+PURE, CHAINED, UNCHECKED = "`reset_if_due`", "`weights_reset`", "`weights_reset` and `check=False`"
 COMMON, WIRING = {"initializers": INITIALIZERS, "rng": KEY}, dict(itertools.pairwise(LAYERS))
 TIMED = {**COMMON, "steps_per_epoch": NEVER}
 OTHERS = {
@@ -24,7 +24,7 @@ OTHERS = {
     "`continual_backprop`": lambda tx: optax.chain(tx, wr.methods.continual_backprop(WIRING, **COMMON)),
 }
 CHAINS = OTHERS | {
-    LINK: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED)),
+    CHAINED: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED)),
     UNCHECKED: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED, check=False)),
 }
 
@@ -69,13 +69,13 @@ def compare(size, transform, forms, calls, rounds):
 
 
 def between():
-    yield from compare((32, 32), "jit", [PURE, LINK, UNCHECKED], 16, 41)
-    yield from compare((32, 32), "block_until_ready", [LINK], 16, 41)
-    yield from compare((32, 32), "scan", [PURE, LINK, UNCHECKED], 16, 41)
+    yield from compare((32, 32), "jit", [PURE, CHAINED, UNCHECKED], 16, 41)
+    yield from compare((32, 32), "block_until_ready", [CHAINED], 16, 41)
+    yield from compare((32, 32), "scan", [PURE, CHAINED, UNCHECKED], 16, 41)
     yield from compare((32, 32), "vmap", [PURE], 8, 61)
-    yield from compare((300, 200), "jit", [PURE, LINK], 6, 7)
+    yield from compare((300, 200), "jit", [PURE, CHAINED], 6, 7)
 
 
-def links():
+def others():
     """Continual backprop works on every step, and recycles units as it goes."""
     yield from compare((32, 32), "scan", list(OTHERS), 16, 41)

@@ -40,7 +40,7 @@ def init(key):
 fresh, rng = wr.from_init(init), jax.random.key(0)
 each_task = {"rng": rng, "steps_per_epoch": STEPS}
 # Each setting is the best of three on a stream with another seed.
-LINKS = {
+RESETS = {
     "Adam": None,
     "Weights Reset": wr.weights_reset(0.1, fresh, **each_task),
     "shrink and perturb": wr.methods.shrink_and_perturb(1.0, fresh, shrink=0.5, perturb=0.5, **each_task),
@@ -51,10 +51,10 @@ LINKS = {
 }
 
 
-def stream(link, seeds, tasks, learning_rate=LEARNING_RATE):
+def stream(reset, seeds, tasks, learning_rate=LEARNING_RATE):
     """The accuracy on each task and the share of dead units after it, each of shape (seeds, tasks)."""
     adam = optax.adam(learning_rate)
-    tx = wr.with_restart(adam, link) if link else optax.with_extra_args_support(adam)
+    tx = wr.with_restart(adam, reset) if reset else optax.with_extra_args_support(adam)
 
     def loss(params, x, y):
         logits, activations = Network().apply({"params": params}, x)
@@ -105,7 +105,7 @@ def figure(results):
 
 
 if __name__ == "__main__":
-    results = {name: stream(link, seeds=(0, 1, 2), tasks=300) for name, link in LINKS.items()}
+    results = {name: stream(reset, seeds=(0, 1, 2), tasks=300) for name, reset in RESETS.items()}
     np.savez_compressed("continual_digits.npz", **results)
     figure(results).savefig("continual_digits.png", dpi=100)
     for row in table(results):

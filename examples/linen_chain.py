@@ -1,4 +1,4 @@
-"""Flax Linen: Weights Reset as the last link of an optax chain."""
+"""Flax Linen: Weights Reset at the end of an optax chain."""
 
 import flax.linen as nn
 import jax

@@ -14,8 +14,7 @@ def main(address, number):
 
     import numpy as np
     import optax
-    import pytest
-    from support import HE, link
+    from support import HE, transformation
     from test_sharding import COLLECTIVES, train
 
     import wr_jax as wr
@@ -35,10 +34,10 @@ def main(address, number):
         assert_matches(wr.reset(weights, key, 0.5, HE), wr.reset(whole, key, 0.5, HE))
         timing = {"step": np.int32(3), "steps_per_epoch": 3}
         assert_matches(*(wr.reset_if_due(w, key, 0.5, HE, **timing) for w in (weights, whole)))
-        assert_matches(*(train(optax.chain(optax.sgd(0.5), link(0.5)), w) for w in (weights, whole)))
+        assert_matches(*(train(optax.chain(optax.sgd(0.5), transformation(0.5)), w) for w in (weights, whole)))
+        restarting = wr.with_restart(optax.adam(0.01), transformation(0.5))
+        assert_matches(*(train(restarting, w) for w in (weights, whole)))
 
-    with pytest.raises(Exception, match="Put the link last"):
-        train(optax.chain(link(0.5), optax.adam(0.01)), weights)
     print("all checks passed", flush=True)
 
 

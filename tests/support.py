@@ -32,7 +32,7 @@ def loss(params):
     return jnp.mean((hidden @ params["head"]["kernel"] + params["head"]["bias"] - Y) ** 2)
 
 
-def link(rates=RATES, initializers=HE, **options):
+def transformation(rates=RATES, initializers=HE, **options):
     return wr.weights_reset(rates, initializers, **{"rng": KEY, "steps_per_epoch": 3, **options})
 
 
@@ -75,12 +75,19 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@contextlib.contextmanager
+def strict():
+    """JAX refuses implicit promotions, broadcasts and transfers."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.transfer_guard("disallow"):
+        yield
+
+
 METHODS = ["shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"]
 
 
-def method_forms(name, params, rates, wiring, init, **link_options):
-    """A method's link with 3 steps an epoch, and `pure(params, count, grad=, activations=)`, which is what that link
-    should do at each update in turn."""
+def method_forms(name, params, rates, wiring, init, **extra_options):
+    """A method's transformation with 3 steps an epoch, and `pure(params, count, grad=, activations=)`, which is what
+    it should do after each update in turn."""
     options = {
         "shrink_and_perturb": {"shrink": 0.6, "perturb": 0.3},
         "continual_backprop": {"replacement_rate": 0.1, "maturity": 1},
@@ -104,4 +111,4 @@ def method_forms(name, params, rates, wiring, init, **link_options):
         return apply(params, jax.random.fold_in(KEY, count // 3), where, init, **options, **extra)
 
     timing = {"steps_per_epoch": 3} if timed else {}
-    return getattr(wr.methods, name)(where, init, rng=KEY, **options, **timing, **link_options), pure
+    return getattr(wr.methods, name)(where, init, rng=KEY, **options, **timing, **extra_options), pure

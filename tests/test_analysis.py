@@ -7,7 +7,7 @@ import optax
 import pytest
 from scipy import stats
 from sklearn.decomposition import PCA
-from support import HE, KEY, link, loss, run
+from support import HE, KEY, loss, run, transformation
 
 import wr_jax as wr
 from wr_jax import analysis, plots
@@ -19,7 +19,7 @@ def flat(trees):
 
 @pytest.fixture(scope="module")
 def trajectory():
-    return run(optax.chain(optax.adam(0.05), link(check=False)), 12)[0]
+    return run(optax.chain(optax.adam(0.05), transformation(check=False)), 12)[0]
 
 
 def test_plane_and_projection_match_scikit_learn(trajectory, monkeypatch):

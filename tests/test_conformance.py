@@ -15,7 +15,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support import HE, KEY, METHODS, X, Y, link, method_forms
+from support import HE, KEY, METHODS, X, Y, method_forms, transformation
 
 import wr_jax as wr
 
@@ -237,11 +237,11 @@ def test_the_three_forms_agree_with_a_plain_loop(make):
     in_step = train(
         framework, optimizer, lambda params, step: wr.reset_if_due(params, KEY, *settings, step=step, **TIMING)
     )
-    linked = train(framework, optax.chain(optimizer, link(*settings, **TIMING)))
+    chained = train(framework, optax.chain(optimizer, transformation(*settings, **TIMING)))
 
     chex.assert_trees_all_close(by_hand, on_time, atol=1e-5)
     chex.assert_trees_all_close(in_step, on_time, atol=1e-5)
-    chex.assert_trees_all_close(linked, late, atol=1e-5)
+    chex.assert_trees_all_close(chained, late, atol=1e-5)
 
 
 @pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
@@ -250,7 +250,7 @@ def test_with_restart_returns_to_stored_weights(make):
     first = eqx.filter_jit(framework.init)(KEY)
 
     history = train(
-        framework, wr.with_restart(optax.adam(1e-2), link(framework.rates, wr.from_params(first), **TIMING))
+        framework, wr.with_restart(optax.adam(1e-2), transformation(framework.rates, wr.from_params(first), **TIMING))
     )
 
     masks = arrays(wr.reset_mask(first, jax.random.fold_in(KEY, 2), framework.rates))
@@ -262,21 +262,21 @@ def test_with_restart_returns_to_stored_weights(make):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
 @pytest.mark.parametrize("name", METHODS)
-def test_each_methods_link_agrees_with_its_pure_form(name, make):
+def test_each_methods_transformation_agrees_with_its_pure_form(name, make):
     framework, optimizer = make(), optax.sgd(0.05, momentum=0.9)
     first = eqx.filter_jit(framework.init)(KEY)
     activations = dict.fromkeys(framework.wiring, jnp.arange(framework.units) % 3 * jnp.ones((2, 1)))
-    ours, pure = method_forms(name, first, framework.rates, framework.wiring, wr.from_init(framework.init))
+    ours, pure = method_forms(name, first, framework.rates, framework.wiring, wr.from_init(framework.init), check=False)
 
-    def run(link):
-        """The parameters, gradients and link's updates of each step, inside the framework's own loop."""
+    def run(reset):
+        """The parameters, gradients and updates of each step, inside the framework's own loop."""
 
         def update(grads, state, params):
             updates, state = tx.update(grads, state, params, grad=grads, activations=activations)
             jax.debug.callback(lambda *trees: seen.append(trees), params, grads, ordered=True)
             return updates, state
 
-        tx, seen = optax.chain(optimizer, link), []
+        tx, seen = optax.chain(optimizer, reset), []
         return train(framework, optax.GradientTransformation(tx.init, update)), seen
 
     history, seen = run(ours)
@@ -284,15 +284,11 @@ def test_each_methods_link_agrees_with_its_pure_form(name, make):
     state, changed = optimizer.init(seen[0][0]), []
     for count, ((params, grads), after) in enumerate(zip(seen, history, strict=True)):
         updates, state = optimizer.update(grads, state)
-        whole = eqx.combine(params, first) if make is equinox else params
+        updated = optax.apply_updates(params, updates)
+        whole = eqx.combine(updated, first) if make is equinox else updated
         reset = arrays(pure(whole, count, grad=grads, activations=activations))
-        columns = arrays(jax.device_put(params)), reset, arrays(updates), after
-        for old, new, step, landed in zip(*columns, strict=True):
-            # A weight that is replaced by the value that it had shows no change here, but loses its update.
-            unsure = (new == old) & (landed == old)
-            np.testing.assert_allclose(landed, np.where((new != old) | unsure, new, old + step), atol=1e-5)
-            changed.append(np.any(new != old))
-        assert any(np.any(landed != new) for landed, new in zip(after, reset, strict=True))
+        chex.assert_trees_all_close(after, reset, atol=1e-5)
+        changed += [np.any(new != old) for old, new in zip(arrays(updated), reset, strict=True)]
     assert sum(changed) >= 4
 
 
@@ -300,7 +296,7 @@ def test_a_bfloat16_equinox_model_stays_bfloat16():
     framework = equinox(jnp.bfloat16)
     init = wr.from_init(framework.init)
 
-    history = train(framework, optax.chain(optax.sgd(0.05), link(1.0, init, **TIMING)))
+    history = train(framework, optax.chain(optax.sgd(0.05), transformation(1.0, init, **TIMING)))
 
     expected = arrays(wr.reset(framework.init(KEY), jax.random.fold_in(KEY, 1), 1.0, init))
     assert all(weights.dtype == jnp.bfloat16 for weights in history[-1])
@@ -313,14 +309,30 @@ def test_an_equinox_model_is_not_mistaken_for_a_function():
     with pytest.raises(TypeError, match="from_params"):
         wr.reset(model, KEY, 1.0, model)
     with pytest.raises(TypeError, match="`rates` must be a number"):
-        link(model)
+        transformation(model)
     with pytest.raises(ValueError, match=r"'layers/0/weight'.*\(out, in\)"):
         wr.reset(model, KEY, 1.0, HE)
 
 
 def test_a_leaf_that_equinox_filters_from_the_gradient_is_frozen():
     model = eqx.filter(equinox().init(KEY), eqx.is_array)
-    tx = link(1.0, wr.from_params(model))
+    tx = transformation(1.0, wr.from_params(model))
 
-    with pytest.raises(ValueError, match=r"'layers/0/weight'.*frozen"):
-        tx.update(eqx.tree_at(lambda m: m.layers[0].weight, model, None), tx.init(model), model)
+    state, grads = tx.init(model), eqx.tree_at(lambda m: m.layers[0].weight, model, None)
+    for _ in range(STEPS + 1):
+        updates, state = tx.update(grads, state, model)
+
+    assert updates.layers[0].weight is None
+    assert state.replaced == {"layers/0/weight": 0, "layers/0/bias": 1, "layers/1/weight": 1, "layers/1/bias": 1}
+
+
+def test_a_float_in_an_equinox_module_is_a_setting():
+    def init(key):
+        return eqx.nn.Sequential([eqx.nn.Linear(2, 2, key=key), eqx.nn.Dropout(0.25), eqx.nn.Lambda(jax.nn.relu)])
+
+    def reset(model):
+        return wr.reset(model, jax.random.key(1), 1.0, wr.from_init(init))
+
+    model = init(KEY)
+    for after in (reset(model), eqx.filter_jit(wr.when)(jnp.bool_(True), reset, model)):
+        assert type(after[1].p) is float and np.all(after[0].weight != model[0].weight)

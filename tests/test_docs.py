@@ -24,7 +24,7 @@ def test_example_learns(name):
 def test_adam_loses_its_ability_to_learn_and_redo_keeps_it():
     example = runpy.run_path(str(ROOT / "examples" / "continual_digits.py"))
 
-    adam, redo = (example["stream"](example["LINKS"][name], [0], 150)[0, 0] for name in ("Adam", "ReDo"))
+    adam, redo = (example["stream"](example["RESETS"][name], [0], 150)[0, 0] for name in ("Adam", "ReDo"))
 
     assert adam[-20:].mean() < adam[:10].mean() - 0.1 and redo[-20:].mean() > redo[:10].mean() - 0.03
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import HE, KEY, RATES, ZEROS, compilations, link, loss, network
+from support import HE, KEY, RATES, ZEROS, compilations, loss, network, transformation
 
 import wr_jax as wr
 
@@ -20,7 +20,7 @@ def test_kept_weights_are_bit_identical_and_replaced_nans_are_gone():
 
 def test_other_leaves_come_back_untouched_and_need_no_initializer():
     params = {"w": jnp.ones((3, 3)), "off": jnp.ones(3), "n": jnp.arange(3), "ok": jnp.array(True), "key": KEY}
-    params |= {"name": "relu", "fn": jax.nn.relu, "eps": 1e-5, "none": None}
+    params |= {"name": "relu", "fn": jax.nn.relu, "size": 3, "none": None}
 
     after = wr.reset(params, KEY, {"**": 1.0, "off": 0}, {"w": ZEROS})
     masks = wr.reset_mask(params, KEY, {"**": 1.0, "off": 0})
@@ -73,14 +73,14 @@ def test_each_lane_of_a_vmap_uses_its_own_key(make):
 
 def test_eager_calls_compile_once_and_consume_nothing():
     params, grads, step = network(), network(), jnp.int32(4)
-    state = link().init(params)
+    state = transformation().init(params)
 
     def calls(rate):
         for init in (wr.he_normal(), jax.nn.initializers.lecun_normal(), wr.from_params(params)):
             wr.reset(params, KEY, {"head": rate}, init)
         wr.reset_mask(params, KEY, {"head": rate})
         wr.reset_if_due(params, KEY, optax.linear_schedule(1, 0, 9), HE, step=step, steps_per_epoch=2)
-        link({"head": rate}).update(grads, state, params)
+        transformation({"head": rate}).update(grads, state, params)
 
     with compilations() as first:
         calls(0.5)
@@ -89,14 +89,6 @@ def test_eager_calls_compile_once_and_consume_nothing():
 
     assert first and not second
     chex.assert_trees_all_equal(params, network())
-
-
-def test_new_function_of_the_user_is_never_mistaken_for_an_old_one():
-    scope = {"jnp": jnp}
-    code = compile("lambda key, shape, dtype: jnp.full(shape, value)", "cell", "eval")
-
-    for scope["value"] in (1.0, 2.0):
-        assert wr.reset(jnp.zeros(()), KEY, 1.0, eval(code, scope)) == scope["value"]
 
 
 def test_initializers_are_arguments_of_jit():
@@ -178,7 +170,7 @@ def test_schedule_is_read_at_the_completed_epochs():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_all_forms_lower_for_accelerators(platform):
-    tx = wr.with_restart(optax.adam(1e-3), link(check=False))
+    tx = wr.with_restart(optax.adam(1e-3), transformation())
 
     def step(params, state, count):
         params = wr.reset(params, KEY, RATES, HE)

@@ -1,7 +1,9 @@
-"""`with_restart`, over the table of optimizers in the docs."""
+"""A restarted weight steps as under a new optimizer."""
 
 import functools
+import inspect
 import re
+import types
 from pathlib import Path
 
 import chex
@@ -10,119 +12,254 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import HE, KEY, link, network, run
+from support import HE, KEY, ZEROS, network, run, transformation
 
 import wr_jax as wr
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "optimizers.md").read_text()
-TABLE = dict(re.findall(r"^\| `(optax\..+)` \| (restarted|refused) \|", MANUAL, re.MULTILINE))
-RESTARTED, REFUSED = ([code for code in TABLE if TABLE[code] == verdict] for verdict in ("restarted", "refused"))
-RESET_AT = 5000
+MANUAL = (Path(__file__).parents[1] / "docs" / "restarts.md").read_text()
+ROWS = re.findall(r"^\| (Exact|Exact for whole leaves|Within 1.2x|Refused) \| (.+) \|$", MANUAL, re.MULTILINE)
+VERDICTS = {name: verdict for verdict, names in ROWS for name in re.findall(r"`(\w+)`", names)}
+RESTART_AT, STEPS, LR = 5000, 200, 1e-3
+PARAMS = network()
+HALF = wr.reset_mask(PARAMS, KEY, {"head": 0.5})
+ADAM = optax.adam(LR)
+
+# An optimizer is whatever takes a learning rate, and these wrappers.
+WRAPPERS = {
+    "lookahead": lambda: optax.lookahead(ADAM, 5, 0.5),
+    "mechanize": lambda: optax.contrib.mechanize(ADAM),
+    "sam": lambda: optax.contrib.sam(ADAM, optax.sgd(LR)),
+    "schedule_free": lambda: optax.contrib.schedule_free(optax.sgd(LR), LR),
+    "split_real_and_imaginary": lambda: optax.contrib.split_real_and_imaginary(ADAM),
+    "polyak_sgd": optax.polyak_sgd,
+    "dpsgd": lambda: optax.contrib.dpsgd(LR, 1.0, 0.1, 0, momentum=0.9),
+    "noisy_sgd": lambda: optax.noisy_sgd(LR, eta=0.0, key=0),
+    "sgd": lambda: optax.sgd(LR, momentum=0.9),
+    "adafactor": lambda: optax.adafactor(LR, min_dim_size_to_factor=8),
+}
+OPTIMIZERS = {
+    name: functools.partial(factory, learning_rate=LR)
+    for module in (optax, optax.contrib)
+    for name, factory in vars(module).items()
+    if isinstance(factory, types.FunctionType | functools.partial)
+    and "learning_rate" in inspect.signature(factory).parameters
+    if not name.startswith(("scale_by", "_"))
+} | WRAPPERS
 
 
-def build(code):
-    return eval(code, {"optax": optax, "lr": 1e-3, "labels": {"body": "a", "head": "b"}})
+def scan(tx, state, grads):
+    """The weights stay put, so that weight decay and trust ratios are alike in every run."""
+    update = optax.with_extra_args_support(tx).update
+    return jax.lax.scan(lambda state, g: update(g, state, PARAMS, value=1.0)[::-1], state, grads)
 
 
-def constant(seed, scale=1.0):
-    """Gradients of either sign and of sizes from 0.5 to 2."""
-    random = np.random.default_rng(seed)
-    draw = lambda w: scale * random.choice([-1, 1], w.shape) * random.uniform(0.5, 2, w.shape)  # noqa: E731
-    return jax.tree.map(lambda w: draw(w).astype("f4"), network())
+def steps_after_restart(optimizer, mask, scale=1.0, batch=()):
+    """The head's steps after a restart: ours, a new optimizer's, and those with no restart."""
+    random = np.random.default_rng(0)
+    early, late = (
+        jax.tree.map(lambda w, n=n: (scale * random.normal(0.5, 1, (n, *batch, *w.shape))).astype("f4"), PARAMS)
+        for n in (RESTART_AT, STEPS)
+    )
+    tx = wr.restartable(optimizer)
+    ours = jax.jit(functools.partial(scan, tx))
+
+    def is_history(node):
+        return hasattr(node, "_fields") and any(isinstance(field, dict) and "head" in field for field in node)
+
+    state = ours(tx.init(PARAMS), early)[0]
+    # A new optimizer has new moments and new counts for them. Its schedules go on.
+    pair = state.optimizer_state, optimizer.init(PARAMS)
+    new = jax.tree.map(lambda old, new: new if is_history(old) else old, *pair, is_leaf=is_history)
+    runs = ours(wr.restart(state, mask), late), scan(optimizer, new, late), scan(optimizer, pair[0], late)
+    return [np.asarray(updates["head"]["kernel"]) for _, updates in runs]
 
 
-def loop(tx):
-    """Runs some updates from one constant gradient. Gives the state, the weights and the first 200 updates."""
-
-    def step(grads, at, carry):
-        state, params, seen = carry
-        updates, state = tx.update(grads, state, params)
-        seen = jax.tree.map(lambda row, u: row.at[at].set(u, mode="drop"), seen, updates["head"])
-        # The weights stay put, so that weight decay and parameter scaling are alike in every run.
-        return state, params, seen
-
-    def run_steps(state, params, grads, steps):
-        seen = jax.tree.map(lambda w: jnp.zeros((200, *w.shape)), params["head"])
-        return jax.lax.fori_loop(0, steps, functools.partial(step, grads), (state, params, seen))[::2]
-
-    return jax.jit(run_steps)
+def lengths(steps):
+    return np.linalg.norm(steps.reshape(len(steps), -1), axis=1)
 
 
-def test_the_table_covers_the_usual_optimizers():
-    for name in ("sgd", "adam", "adamw", "rmsprop", "adagrad", "lion", "adafactor", "muon", "chain", "partition"):
-        assert any(f".{name}(" in code for code in RESTARTED)
-    assert REFUSED
+def assert_exact(optimizer, mask, **options):
+    ours, new, plain = steps_after_restart(optimizer, mask, **options)
+    replaced = np.ones((16, 8), bool) if mask is None else np.asarray(mask["head"]["kernel"])
+
+    assert np.all(lengths((ours - new)[:, replaced]) <= 1e-4 * lengths(new[:, replaced]))
+    if mask is not None:
+        assert np.all(lengths((ours - plain)[:, ~replaced]) <= 1e-6 * lengths(plain[:, ~replaced]))
 
 
-@pytest.mark.parametrize("code", RESTARTED)
-def test_restart(code):
-    optimizer, params, grads = build(code), network(), constant(0)
-    plain = loop(optimizer)
-    new_steps = plain(optimizer.init(params), params, grads, 200)[1]
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS))
+def test_every_optimizer_of_optax_does_what_the_manual_says(name):
+    optimizer, options = OPTIMIZERS[name](), {"batch": (2,)} if name == "dpsgd" else {}
 
-    @jax.jit
-    def trial(rate, history):
-        tx = wr.with_restart(optimizer, link({"head": rate}, steps_per_epoch=RESET_AT, check=False))
-        state = loop(tx)(tx.init(params), params, history, RESET_AT + 1)[0]
-        return state[0], loop(tx)(state, params, grads, 200)[1]
-
-    for rate in (0.5, 1.0):
-        masks = wr.reset_mask(params, jax.random.fold_in(KEY, 1), {"head": rate})
-        # A history of small gradients is the hard case: it leaves a second moment too small.
-        for history in (grads, constant(1, scale=0.01)):
-            state, steps = trial(rate, history)
-
-            untouched = trial(0.0, history)[0]
-            chex.assert_trees_all_close(
-                untouched, plain(optimizer.init(params), params, history, RESET_AT + 1)[0], rtol=1e-3
-            )
-            assert_restarted(state, untouched, optimizer.init(params), masks, rate)
-            for name, mask in masks["head"].items():
-                if "min_dim_size_to_factor" in code and name == "kernel" and rate < 1 and history is not grads:
-                    continue  # Shared statistics stay, by design.
-                ours, new = (np.abs(np.asarray(each[name]))[:, np.asarray(mask)] for each in (steps, new_steps))
-                assert np.all(ours.max(1) <= 1.2 * new.max(1))
-                assert ours.sum() > 0.25 * new.sum()
+    match VERDICTS[name]:
+        case "Exact":
+            assert_exact(optimizer, HALF, **options)
+        case "Exact for whole leaves":
+            assert_exact(optimizer, None)
+        case "Within 1.2x":
+            for mask in (HALF, None):
+                ours, new, _ = (x[:, HALF["head"]["kernel"]] for x in steps_after_restart(optimizer, mask))
+                assert np.all(lengths(ours) <= 1.2 * lengths(new)) and np.all(lengths(ours) >= 0.25 * lengths(new))
+        case "Refused":
+            with pytest.raises(ValueError, match=r"cannot be restarted|Use another optimizer"):
+                wr.restartable(optimizer).init(optax.LookaheadParams(PARAMS, PARAMS) if name == "lookahead" else PARAMS)
 
 
-def assert_restarted(state, untouched, initial, masks, rate):
-    """Whatever the history, replaced weights have the initial state, and all else is as without a reset."""
-    for (path, ours), kept, first in zip(
-        jax.tree.leaves_with_path(state), *map(jax.tree.leaves, (untouched, initial)), strict=True
-    ):
-        cleared = False
-        if jax.tree_util.DictKey("head") in path:
-            mask = masks["head"][path[-1].key]
-            cleared = mask if mask.shape == ours.shape else rate == 1
-        np.testing.assert_array_equal(ours, np.where(cleared, first, kept), jax.tree_util.keystr(path))
+def test_the_manual_lists_no_other_optimizer():
+    assert VERDICTS.keys() == OPTIMIZERS.keys()
 
 
-@pytest.mark.parametrize("code", REFUSED)
-def test_refused_at_init(code):
-    with pytest.raises(ValueError, match=r"with_restart|reset"):
-        wr.with_restart(build(code), link()).init(network())
+@pytest.mark.parametrize(
+    ("optimizer", "scale"),
+    [
+        (optax.adam(LR, eps=1.5e-4), 1e-4),
+        (optax.adam(LR, b1=0.0, b2=0.9), 1.0),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(LR, 9000))), 1.0),
+        (optax.adamw(optax.warmup_constant_schedule(0, LR, 100), weight_decay=0.1), 1.0),
+        (optax.inject_hyperparams(optax.adam)(LR), 1.0),
+        (optax.apply_if_finite(ADAM, 3), 1.0),
+        (optax.chain(ADAM, optax.ema(0.9)), 1.0),
+        (optax.chain(ADAM, optax.ema(0.9, debias=False)), 1.0),
+        (optax.chain(optax.scale_by_amsgrad(bias_correction_nu=False), optax.scale(-LR)), 1.0),
+        (optax.rmsprop(LR, bias_correction=True, momentum=0.9), 1.0),
+        (optax.adafactor(LR, clipping_threshold=None, momentum=0.9), 1.0),
+        (optax.partition({"a": optax.adamax(LR), "b": ADAM}, {"body": "a", "head": "b"}), 1.0),
+    ],
+    ids=lambda value: "" if isinstance(value, float) else "optimizer",
+)
+def test_options_and_chains_are_exact(optimizer, scale):
+    assert_exact(optimizer, HALF, scale=scale)
 
 
-@pytest.mark.parametrize(("b2", "reset_at"), [(0.999, 5), (0.999, 300), (0.9, 300)])
-def test_replaced_weights_step_as_under_a_new_adam_while_gradients_change(b2, reset_at):
-    optimizer, params = optax.adam(1.0, b1=0.0, b2=b2), jnp.zeros((4, 4))
-    tx = wr.with_restart(optimizer, link(1.0, HE, steps_per_epoch=reset_at, stop_epoch=2, check=False))
-    grads = np.random.default_rng(0).lognormal(size=(reset_at + 50, 4, 4)).astype("f4")
+@pytest.mark.parametrize(
+    ("optimizer", "cause"),
+    [
+        (optax.flatten(ADAM), "reshaped"),
+        (optax.rmsprop(LR, centered=True, bias_correction=True), "do not know"),
+        (optax.MultiSteps(ADAM, 2), "inside that wrapper"),
+        (optax.conditionally_transform(ADAM, lambda step: step > 0), "inside that wrapper"),
+        (optax.chain(optax.clip(1.0), wr.restartable(ADAM)), "twice over"),
+        (optax.radam(optax.linear_schedule(0, LR, 1000)), "times as far"),
+        (optax.partition({"a": ADAM, "b": optax.contrib.acprop(LR)}, {"body": "a", "head": "b"}), "times as far"),
+    ],
+)
+def test_refused_at_init(optimizer, cause):
+    with pytest.raises(ValueError, match=cause):
+        wr.with_restart(optimizer, transformation()).init(PARAMS)
 
-    def updates(tx, grads):
-        return jax.lax.scan(lambda state, g: tx.update(g, state, params)[::-1], tx.init(params), grads)[1]
 
-    np.testing.assert_allclose(updates(tx, grads)[reset_at + 1 :], updates(optimizer, grads[reset_at + 1 :]), rtol=1e-3)
+def test_hyperparameters_may_be_traced():
+    def first_step(rate, b2, make=optax.adam):
+        tx, w = wr.restartable(make(rate, b2=b2)), jnp.ones(3)
+        state = jax.lax.fori_loop(0, 50, lambda _, state: tx.update(w, state)[1], tx.init(w))
+        return tx.update(5 * w, wr.restart(state))[0][0]
+
+    rates, b2 = jnp.array([0.1, 0.2]), jnp.array([0.99, 0.999])
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(first_step))(rates, b2), -rates, rtol=1e-4)
+    with pytest.raises(ValueError, match="times as far"):
+        jax.vmap(lambda rate: first_step(rate, 0.999, optax.radam))(rates)
 
 
-def test_until_the_first_reset_it_is_the_optimizer():
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.complex64])
+def test_other_dtypes(dtype):
+    tx, w = wr.restartable(optax.adam(1.0, eps=1e-4)), jnp.ones(3, dtype)
+    state = jax.lax.fori_loop(0, 500, lambda _, state: tx.update(w, state)[1], tx.init(w))
+
+    updates, after = tx.update(3 * w, wr.restart(state))
+
+    chex.assert_trees_all_equal_dtypes((updates, after), (w, state))
+    np.testing.assert_allclose(jnp.real(updates).astype("f4"), -1, rtol=0.02)
+
+
+def test_until_a_restart_it_is_the_optimizer():
     optimizer = optax.chain(optax.adamw(optax.linear_schedule(1e-2, 0, 9)), optax.contrib.reduce_on_plateau())
+    plain = run(optimizer, 3, extra=lambda _: {"value": 1.0})[0]
 
-    ours, plain = (
-        run(tx, 3, extra=lambda _: {"value": 1.0})[0] for tx in (wr.with_restart(optimizer, link()), optimizer)
+    for tx in (wr.with_restart(optimizer, transformation()), wr.restartable(optimizer)):
+        chex.assert_trees_all_close(run(tx, 3, extra=lambda _: {"value": 1.0})[0], plain, atol=1e-7)
+
+
+def zeros_in(state):
+    return jax.tree.map(lambda mu: np.asarray(mu == 0), optax.tree.get(state, "mu"))
+
+
+def test_with_restart_is_restart_with_the_mask_of_the_reset():
+    state = run(wr.with_restart(ADAM, transformation()), 4)[1]
+
+    by_hand = wr.restart(
+        run(wr.restartable(ADAM, "head"), 4)[1], wr.reset_mask(PARAMS, jax.random.fold_in(KEY, 1), {"head": 0.5})
     )
 
-    chex.assert_trees_all_close(ours, plain, atol=1e-7)
+    chex.assert_trees_all_close(state._replace(link_state=()), by_hand, atol=1e-7)
+    assert zeros_in(state)["head"]["kernel"].any()
+
+
+def test_restart_finds_the_state_anywhere_and_broadcasts_the_mask():
+    state = run(optax.chain(optax.clip(1.0), optax.apply_if_finite(wr.restartable(ADAM), 3)), 2)[1]
+    columns = np.arange(16) < 3
+
+    zeros = zeros_in(wr.restart({"agent": state}, {"head": True, "body": {"kernel": columns}}))
+
+    assert zeros["head"]["kernel"].all() and zeros["head"]["bias"].all() and not zeros["body"]["bias"].any()
+    assert np.all(zeros["body"]["kernel"] == columns)
+
+
+def test_only_the_named_layers_pay():
+    state = run(wr.restartable(ADAM, ["head"]), 2)[1]
+
+    zeros = zeros_in(wr.restart(state))
+
+    assert list(state.born) == ["head/bias", "head/kernel"]
+    assert zeros["head"]["kernel"].all() and not zeros["body"]["kernel"].any()
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"head": True, "body": True}, "'body', which is not among"),
+        ({"params": HALF}, "'params/body/bias', which is not among"),
+        ({"head": 0.5}, "booleans"),
+        ({"head/kernel": np.ones(16, bool)}, r"shape \(16,\) for 'head/kernel'"),
+        ({"head/bias": np.ones((1, 8), bool)}, r"shape \(1, 8\) for 'head/bias'"),
+    ],
+)
+def test_bad_masks(mask, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wr.restart(wr.restartable(ADAM, "head").init(PARAMS), mask)
+
+
+def test_bad_calls():
+    with pytest.raises(TypeError, match=r"wr\.restartable"):
+        wr.restart(ADAM.init(PARAMS))
+    with pytest.raises(ValueError, match="`layers` pattern 'Head' matches no"):
+        wr.restartable(ADAM, "Head").init(PARAMS)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_each_of_several_resets_restarts_its_weights(nested):
+    fresh = wr.from_init(lambda key: wr.reset(PARAMS, key, 1.0, HE))
+    head, body = transformation({"head": 1.0}, fresh), transformation({"body/kernel": 1.0}, fresh)
+    tx = wr.with_restart(wr.with_restart(ADAM, head), body) if nested else wr.with_restart(ADAM, head, body)
+
+    history, state = run(tx, 5)
+
+    for name in PARAMS:  # A new Adam's first step has the length of its learning rate.
+        np.testing.assert_allclose(np.abs(history[5][name]["kernel"] - history[4][name]["kernel"]), LR, rtol=2e-3)
+    assert [each.resets for each in state.link_state] == [1, 1]
+
+
+def test_a_reset_inside_the_optimizer_restarts_nothing():
+    fresh = wr.from_init(lambda key: wr.reset(PARAMS, key, 1.0, HE))
+
+    history, state = run(
+        wr.with_restart(optax.chain(ADAM, transformation({"body": 1.0}, fresh)), transformation({"head": 1.0}, ZEROS)),
+        4,
+    )
+
+    assert zeros_in(state)["head"]["kernel"].all() and not zeros_in(state)["body"]["kernel"].any()
+    assert not history[-1]["body"]["bias"].any()
 
 
 def test_state_is_matched_to_leaves_whatever_their_names_and_dtypes():
@@ -133,7 +270,7 @@ def test_state_is_matched_to_leaves_whatever_their_names_and_dtypes():
         "bfloat16": optax.sm3(0.1),
     }
     optimizer = optax.partition(by_dtype, lambda tree: jax.tree.map(lambda w: w.dtype.name, tree))
-    ours = link({"b2": 1.0, "w": 1.0}, wr.from_params(params), steps_per_epoch=2, check=False)
+    ours = transformation({"b2": 1.0, "w": 1.0}, wr.from_params(params), steps_per_epoch=2, check=False)
     tx = wr.with_restart(optimizer, ours)
 
     state, update = tx.init(params), jax.jit(tx.update)

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType
-from support import HE, KEY, link
+from support import HE, KEY, transformation
 
 import wr_jax as wr
 
@@ -85,7 +85,7 @@ def train(tx, params, before=lambda params, step: params):
     return params
 
 
-@pytest.mark.parametrize("form", ["reset_if_due", "link", "with_restart"])
+@pytest.mark.parametrize("form", ["reset_if_due", "chain", "with_restart"])
 def test_the_scheduled_forms_match_one_device(shard, form):
     place, context = shard
     adam, rates = optax.adam(1e-2), {"a": 0.5, "b": 1.0}
@@ -94,7 +94,9 @@ def test_the_scheduled_forms_match_one_device(shard, form):
             train, adam, before=lambda p, n: wr.reset_if_due(p, KEY, rates, HE, step=n, steps_per_epoch=3)
         )
     else:
-        fit = functools.partial(train, (optax.chain if form == "link" else wr.with_restart)(adam, link(rates)))
+        fit = functools.partial(
+            train, (optax.chain if form == "chain" else wr.with_restart)(adam, transformation(rates))
+        )
 
     expected, params = fit(model(KEY)), place(model(KEY))
     with context():
@@ -104,17 +106,36 @@ def test_the_scheduled_forms_match_one_device(shard, form):
     chex.assert_trees_all_close(jax.device_get(after), jax.device_get(expected), atol=1e-6)
 
 
-def test_the_check_stops_every_device(shard):
+def test_a_frozen_leaf_is_found_across_devices(shard):
     place, context = shard
-    params = place(model(KEY))
+    tx = optax.chain(
+        optax.partition({"a": optax.adam(1e-2), "b": optax.set_to_zero()}, {"a": "a", "b": "b"}), transformation(1.0)
+    )
 
-    with context(), pytest.raises(Exception, match="Put the link last"):
-        train(optax.chain(link(0.5), optax.adam(1e-2)), params)
+    with context():
+        after = jax.device_get(train(tx, place(model(KEY))))
+
+    np.testing.assert_array_equal(after["b"]["kernel"], model(KEY)["b"]["kernel"])
+    assert np.abs(after["a"]["bias"]).max() < 0.02
+
+
+def test_a_restart_by_hand_keeps_the_shardings(shard):
+    place, context = shard
+    tx, params = wr.restartable(optax.adam(1e-2)), place(model(KEY))
+
+    with context():
+        state = tx.update(params, tx.init(params))[1]
+        mask = wr.reset(params, KEY, {"a": 0.5}, HE, return_mask=True)[1]
+        after = wr.restart(state, mask).optimizer_state[0].mu
+
+    assert_same_shardings(mask, params)
+    assert_same_shardings(after, params)
+    chex.assert_trees_all_equal(jax.tree.map(lambda mu: np.asarray(mu) == 0, after), jax.device_get(mask))
 
 
 def test_shard_map_refuses_a_shard_and_takes_a_replica():
     mesh, params = jax.make_mesh((8,), ("x",), (AxisType.Auto,)), jnp.ones((16, 16))
-    tx = optax.chain(optax.sgd(0.1), link(1.0))
+    tx = optax.chain(optax.sgd(0.1), transformation(1.0))
 
     def mapped(fn, spec):
         return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec))(params)

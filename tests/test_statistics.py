@@ -10,7 +10,7 @@ from scipy import stats
 from support import HE, KEY, ZEROS
 
 import wr_jax as wr
-from wr_jax import _random
+from wr_jax._draw.random import counters
 
 ALPHA = 1e-4
 NAN = jnp.full((2000, 1000), jnp.nan)
@@ -115,7 +115,7 @@ def test_other_dtypes_keep_their_resolution_and_the_same_mask(dtype, source):
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
 def test_fused_key_gives_the_bits_of_jax(dtype):
-    fused = _random.fused_key(jax.random.key_data(KEY))
+    fused = wr.fused_key(KEY)
     with jax.enable_x64(dtype == "uint64"):
         ours, theirs = (jax.random.bits(jax.random.split(key)[1], (3, 1, 7), dtype) for key in (fused, KEY))
         np.testing.assert_array_equal(ours, theirs)
@@ -125,7 +125,7 @@ def test_fused_key_gives_the_bits_of_jax(dtype):
 def test_counter_does_not_wrap_on_a_huge_leaf(shape):
     corner = (slice(-2, None),) * len(shape)
 
-    high, low = jax.jit(lambda: [words[corner].ravel() for words in _random.counters(shape)])()
+    high, low = jax.jit(lambda: [words[corner].ravel() for words in counters(shape)])()
 
     expected = np.ravel_multi_index(np.ix_(*([n - 2, n - 1] for n in shape)), shape).ravel()
     np.testing.assert_array_equal(np.asarray(high, "i8") * 2**32 + np.asarray(low), expected)

@@ -1,24 +1,41 @@
 """Weights Reset (Plusch et al., 2023) for JAX."""
 
-from wr_jax import methods
-from wr_jax._describe import describe
-from wr_jax._initializers import from_init, from_params, glorot_normal, he_normal
-from wr_jax._link import WeightsResetState
-from wr_jax._reset import reset, reset_if_due, reset_mask
-from wr_jax._restart import with_restart
-from wr_jax._transform import weights_reset
+from . import methods
+from ._describe import Description, describe
+from ._draw.initializers import FromInit, FromParams, ScaledNormal, from_init, from_params, glorot_normal, he_normal
+from ._draw.random import fused_key
+from ._optax.restart import restart
+from ._optax.restartable import restartable, with_restart
+from ._optax.state import RestartState, WeightsResetState
+from ._optax.transformation import weights_reset
+from ._optax.upgrade import upgrade_state
+from ._reset import reset, reset_if_due, reset_mask
+from ._settings import Initializers, Rates
+from ._timing import when
 
 __all__ = [
+    "Description",
+    "FromInit",
+    "FromParams",
+    "Initializers",
+    "Rates",
+    "RestartState",
+    "ScaledNormal",
     "WeightsResetState",
     "describe",
     "from_init",
     "from_params",
+    "fused_key",
     "glorot_normal",
     "he_normal",
     "methods",
     "reset",
     "reset_if_due",
     "reset_mask",
+    "restart",
+    "restartable",
+    "upgrade_state",
     "weights_reset",
+    "when",
     "with_restart",
 ]

@@ -1,7 +1,5 @@
 """Checks of the arguments that are one number or one key."""
 
-import functools
-import math
 import numbers
 from typing import Any
 
@@ -38,27 +36,10 @@ def check_counter(name: str, value: Any) -> None:
         raise TypeError(f"`{name}` must be one integer, traced or not, but it is {value!r}.")
 
 
-def number(name: str, value: Any, *, under: float = math.inf, most: float = math.inf) -> Any:
-    """One number, traced or not, that is at least 0."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real | jax.Array | np.ndarray)
-        or getattr(value, "ndim", 0)
-    ):
-        raise TypeError(f"`{name}` must be one number, not {value!r}.")
-    if isinstance(value, Tracer):
-        return value
-    plain = float(value)
-    if not (0 <= plain <= most and plain < under):
-        limit = f"at most {most}" if most < under else f"under {under}" if under < math.inf else "finite"
-        raise ValueError(f"`{name}` is {plain}, but it must be at least 0 and {limit}.")
-    return plain
-
-
 def as_key(rng: Any) -> jax.Array:
     """Checks that `rng` is one key, typed or raw, and returns it typed."""
     dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", ())
-    if dtype is not None and _is_typed_key(dtype):
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         if shape == ():
             return rng
     elif dtype == np.uint32 and len(shape) == 1:
@@ -67,8 +48,3 @@ def as_key(rng: Any) -> jax.Array:
     raise TypeError(
         f"`rng` must be one key, such as `jax.random.key(0)`, not {found}. {ORDER} For several keys use `jax.vmap`."
     )
-
-
-@functools.cache
-def _is_typed_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)

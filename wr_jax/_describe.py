@@ -1,7 +1,6 @@
 """A dry run of a reset."""
 
 import dataclasses
-import functools
 import html
 import math
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wr_jax._by_value import ByValue
-from wr_jax._draw import draw_fresh, rate_of, rehearse, wide
-from wr_jax._initializers import ScaledNormal, is_weight
-from wr_jax._plan import Generated, Leaf, Plan, Stored
-from wr_jax._settings import Initializers, Rates, Settings, Values
+from wr_jax._draw.initializers import FromInit, FromParams, ScaledNormal, from_init, from_params
+from wr_jax._draw.values import at_least_float32
+from wr_jax._select.paths import is_weight
+from wr_jax._settings import Initializers, Rates, Settings
+from wr_jax._sharding import allow_transfers
 
 _SAMPLE = 2**18
 
@@ -67,11 +66,20 @@ class Description:
         return f"<table>{line('th', head)}{''.join(line('td', row) for row in body)}</table><p>{self._summary()}</p>"
 
 
+@allow_transfers
 def describe(params: Any, rates: Rates, initializers: Initializers) -> Description:
     """Shows what a reset would do, and raises what it would raise. `params` may be abstract.
 
     The spread of `he_normal` and `glorot_normal` is exact. Any other is measured on one draw, of at most
     262,144 values for each leaf.
+
+    Args:
+        params: As for `reset`, or its shapes from `jax.eval_shape`.
+        rates: As for `reset_if_due`.
+        initializers: As for `reset`.
+
+    Returns:
+        A table, whose `rows` have each weight leaf's `path`, `shape`, `rate`, `initializer` and `std`.
 
     Examples:
         >>> from wr_jax import he_normal
@@ -84,33 +92,27 @@ def describe(params: Any, rates: Rates, initializers: Initializers) -> Descripti
         head/kernel  (200, 10)  0.5   he_normal()  0.1
         A reset redraws about 1,005 of 4,020 weights (25.0%).
     """
-    plan, values, flat = Settings(rates, initializers, scheduled=True).plan(params)
-    old = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in plan.pick(flat)]
-    rehearse(plan, values, old)
-    rows = {at: Row(plan.paths[at], x.shape, 0.0, None, None) for at, x in enumerate(flat) if is_weight(x)}
-    for leaf, std in zip(plan.leaves, _spreads(plan, values, old), strict=True):
-        rate = float(np.mean(np.clip(rate_of(leaf, values, 1), 0, 1)))
-        rows[leaf.position] = Row(leaf.path, leaf.shape, rate, _name(leaf), std)
-    return Description(tuple(rows.values()))
-
-
-def _spreads(plan: Plan, values: Values, old: list[Any]) -> list[float | None]:
-    known: dict[int, float | None] = {}
-    for at, leaf in enumerate(plan.leaves):
-        if isinstance(leaf.source, ByValue) and isinstance(leaf.source.fn, ScaledNormal):
-            known[at] = leaf.source.fn.std(leaf.shape)
-        elif isinstance(leaf.source, Stored):
-            array = values.stored[plan.stored.index(leaf.source)]
-            known[at] = None if isinstance(array, jax.ShapeDtypeStruct) else float(_std(array))
+    settings = Settings(rates, initializers, scheduled=True)
+    plan, flat = settings.plan(params)
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(flat[leaf.position])) for leaf in plan.leaves]
+    selection, stored = settings.select(plan, shapes, 1), iter(settings.stored(plan))
+    measured = [not isinstance(selection.sources[leaf.initializer], ScaledNormal | list) for leaf in plan.leaves]
 
     @jax.jit
-    def measure() -> dict[int, jax.Array]:
-        stored, blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (values.stored, old))
-        fresh = draw_fresh(plan, values._replace(stored=stored), blank, jax.random.key(0))
-        return {at: _std(array) for at, array in enumerate(fresh) if at not in known}
+    def measure() -> list[Any]:
+        blank, zeros = jax.tree.map(jnp.zeros_like, (shapes, settings.stored(plan)))
+        fresh = settings.select(plan, blank, 1, zeros).fresh(blank, jax.random.key(0))
+        return [_std(x) if needed else None for x, needed in zip(fresh, measured, strict=True)]
 
-    known |= {at: float(std) for at, std in measure().items()}
-    return [known[at] for at in range(len(old))]
+    rows = {at: Row(plan.paths[at], x.shape, 0.0, None, None) for at, x in enumerate(flat) if is_weight(x)}
+    for leaf, std in zip(plan.leaves, measure(), strict=True):
+        if isinstance(init := settings.initializers[leaf.initializer][1], ScaledNormal):
+            std = init.std(leaf.shape)
+        elif isinstance(init, FromParams):
+            std = _std(array) if isinstance(array := next(stored), jax.Array) else None
+        rate = float(np.mean(np.clip(selection.rates[leaf.rate], 0, 1)))
+        rows[leaf.position] = Row(leaf.path, leaf.shape, rate, _name(init), None if std is None else float(std))
+    return Description(tuple(rows[at] for at in sorted(rows)))
 
 
 def _std(array: jax.Array) -> jax.Array:
@@ -119,13 +121,10 @@ def _std(array: jax.Array) -> jax.Array:
     for length in reversed(array.shape):
         corner.insert(0, slice(min(length, room)))
         room = max(1, room // max(1, length))
-    return jnp.std(array[tuple(corner)].astype(wide(array.dtype)))
+    return jnp.std(array[tuple(corner)].astype(at_least_float32(array.dtype)))
 
 
-def _name(leaf: Leaf) -> str:
-    if not isinstance(leaf.source, ByValue):
-        return "from_init" if isinstance(leaf.source, Generated) else "from_params"
-    fn = leaf.source.fn
-    fn = fn.func if isinstance(fn, functools.partial) else fn
+def _name(fn: Any) -> str:
+    fn = {FromInit: from_init, FromParams: from_params}.get(type(fn)) or getattr(fn, "fn", getattr(fn, "func", fn))
     # JAX's initializers are closures, all called `init`, inside the factory that names them.
     return getattr(fn, "__qualname__", repr(fn)).removesuffix(".<locals>.init").rpartition("<locals>.")[2]

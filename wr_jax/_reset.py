@@ -1,25 +1,48 @@
-"""The pure forms of Weights Reset."""
+"""Weights Reset: Equation 1 of the paper, and its pure forms.
+
+Weights Reset and each of its relatives is a `Rule`: a function that says which weights to replace, and by what.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from wr_jax._arguments import as_key, check_counter
-from wr_jax._branch import when
-from wr_jax._clock import Clock, make_clock
-from wr_jax._draw import draw_masks, rehearse
-from wr_jax._initializers import ARRAY_TYPES, is_weight
-from wr_jax._plan import Plan
-from wr_jax._rule import Draw, redraw, replaced
-from wr_jax._settings import NO_INITIALIZERS, Initializers, Rates, Settings, Values
+from wr_jax._draw.values import Selection
+from wr_jax._select.paths import ARRAY_TYPES
+from wr_jax._select.plan import Plan
+from wr_jax._settings import NO_INITIALIZERS, Initializers, Rates, Settings
+from wr_jax._sharding import allow_transfers
+from wr_jax._timing import make_clock, when
+
+# `rule(selection, weights, key, state, **inputs) -> (masks, values, state)`, with a list entry for each selected leaf.
+Rule = Callable[..., tuple[Sequence[Any], Sequence[Any], Any]]
 
 
-def reset(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers) -> Any:
+def redraw(selection: Selection, weights: list[Any], key: jax.Array, state: None) -> Any:
+    """The rule of Weights Reset: `m ~ Bernoulli(rate)`, and `xi` from the initializer."""
+    return selection.masks(weights, key), selection.fresh(weights, key), state
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def replace(rule: Rule, with_mask: bool, selection: Selection, weights: Any, key: Any, state: Any, inputs: Any) -> Any:
+    """Equation 1, `w <- w (1 - m) + xi m`. Returns the weights, the masks if asked for, and the rule's state."""
+    masks, values, state = rule(selection, weights, key, state, **inputs)
+    if selection.trainable is not None:
+        masks = [m & selection.trainable[at] for at, m in enumerate(masks)]
+    after = [jnp.where(m, xi.astype(w.dtype), w) for w, m, xi in zip(weights, masks, values, strict=True)]
+    return after, _sharded_like(weights, masks) if with_mask else None, state
+
+
+def reset(
+    params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers, *, return_mask: bool = False
+) -> Any:
     """Redraws a random share of the selected weights.
 
     Equation 1 of the paper: `w <- w (1 - m) + xi m`, with `m ~ Bernoulli(rate)` and `xi` from the initializer.
@@ -31,9 +54,11 @@ def reset(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initialize
             `"dense"`, `"block_*/mlp"` or `"**/bias"` to numbers or arrays.
         initializers: Where fresh values come from: `from_init(fn)`, `from_params(tree)`, an initializer in
             the style of `jax.nn.initializers`, or a mapping from patterns to those.
+        return_mask: Whether to return the mask too.
 
     Returns:
-        A tree with the structure, dtypes and shardings of `params`. Kept weights are bit-identical.
+        A tree with the structure, dtypes and shardings of `params`. Kept weights are bit-identical. With
+        `return_mask`, that and a tree of booleans that are True for the replaced weights.
 
     Examples:
         >>> params = {"body": jnp.ones(2), "head": jnp.ones(2)}
@@ -46,29 +71,31 @@ def reset(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initialize
         Implicit Regularization", Computation 11(8), 148, 2023.
     """
     key = as_key(rng)
-    plan, values, flat = Settings(rates, initializers, scheduled=False).plan(params)
-    return plan.merge(flat, _reset(plan, values, plan.pick(flat), key))
+    return apply_rule(redraw, Settings(rates, initializers), params, key, return_mask=return_mask)
 
 
+@allow_transfers
 def reset_mask(params: Any, rng: chex.PRNGKey, rates: Rates) -> Any:
-    """The weights that `reset` replaces for this `rng`, whatever the initializers, as a tree of booleans.
+    """The weights that `reset` replaces for this `rng`, whatever the initializers.
 
-    Use it to treat a target network or an EMA copy alike.
+    Args:
+        params: As for `reset`.
+        rng: As for `reset`.
+        rates: As for `reset`.
+
+    Returns:
+        A tree of booleans with the structure of `params`.
 
     Examples:
         >>> print(reset_mask({"a": jnp.ones(2), "b": jnp.ones(2)}, jax.random.key(0), {"b": 1.0})["b"])
         [ True  True]
     """
-    key = as_key(rng)
-    plan, values, flat = Settings(rates, NO_INITIALIZERS, scheduled=False).plan(params)
-    weights = [leaf if is_weight(leaf) else None for leaf in flat]
-    masks = _masks(plan, values, weights, key)
-    for position, leaf in enumerate(flat):
-        if weights[position] is None:
-            masks[position] = jnp.zeros(leaf.shape, bool) if isinstance(leaf, ARRAY_TYPES) else False
-    return plan.treedef.unflatten(masks)
+    key, settings = as_key(rng), Settings(rates, NO_INITIALIZERS)
+    plan, flat = settings.plan(params)
+    return _mask_tree(plan, flat, _masks(settings.select(plan, plan.pick(flat)), plan.pick(flat), key))
 
 
+@allow_transfers
 def reset_if_due(
     params: Any,
     rng: chex.PRNGKey,
@@ -79,6 +106,7 @@ def reset_if_due(
     steps_per_epoch: int,
     every: int = 1,
     stop_epoch: int | None = None,
+    return_mask: bool = False,
 ) -> Any:
     """Resets if `step` begins an epoch. Call it at the top of a training step, before the gradient.
 
@@ -94,6 +122,10 @@ def reset_if_due(
         steps_per_epoch: The number of updates in an epoch.
         every: The number of epochs from one reset to the next.
         stop_epoch: No reset happens once this many epochs are complete.
+        return_mask: As for `reset`. When no reset is due, the mask is False everywhere.
+
+    Returns:
+        What `reset` returns.
 
     Examples:
         >>> args = jnp.ones(1), jax.random.key(0), 1.0, jax.nn.initializers.zeros
@@ -105,38 +137,57 @@ def reset_if_due(
     if clock.steps_per_epoch is None:
         raise TypeError("`steps_per_epoch` must be a whole number. Where epochs vary in length, use `reset`.")
     check_counter("step", step)
-    plan, values, flat = Settings(rates, initializers, scheduled=True).plan(params)
-    old = plan.pick(flat)
+    settings = Settings(rates, initializers, scheduled=True)
     if isinstance(step, jax.Array | np.generic) and step.dtype.itemsize < 4:
         step = step.astype(jnp.int32)
-    epoch, within = step // clock.steps_per_epoch, step % clock.steps_per_epoch
-    if isinstance(step, jax.Array) or (within == 0 and clock.is_due(epoch)):
-        return plan.merge(flat, _reset_if_due(plan, clock, values, old, key, epoch, within))
-    rehearse(plan, values, old)
-    return plan.merge(flat, old)  # Outside `jit`, even a branch not taken would copy the weights.
+    if not isinstance(step, Tracer) and (step := int(step)) == 0:
+        plan, flat = settings.plan(params)
+        settings.validate(plan, plan.pick(flat))
+    epoch = step // clock.steps_per_epoch
+    due = (step % clock.steps_per_epoch == 0) & clock.is_due(epoch)
+    return apply_rule(redraw, settings, params, key, due=due, epoch=epoch, return_mask=return_mask)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _reset(plan: Plan, values: Values, old: Sequence[Any], key: jax.Array) -> list[Any]:
-    return replaced(redraw, Draw(plan, values, old, key))[0]
+@allow_transfers
+def apply_rule(
+    rule: Rule,
+    settings: Settings,
+    params: Any,
+    key: jax.Array,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    state: Any = None,
+    due: Any = True,
+    epoch: Any = None,
+    return_mask: bool,
+) -> Any:
+    """A rule's pure form. Returns `params`, then the rule's `state` if it has one, then the mask if asked for."""
+    plan, flat = settings.plan(params)
+    weights = plan.pick(flat)
+
+    def act(carry: Any) -> Any:
+        own_key = key if epoch is None else jax.random.fold_in(key, epoch)
+        selection = settings.select(plan, weights, epoch)
+        return replace(rule, return_mask, selection, carry[0], own_key, carry[2], inputs or {})
+
+    nothing = [jnp.zeros_like(w, bool) for w in weights] if return_mask and due is not True else None
+    after, masks, state = when(due, act, (weights, nothing, state))
+    results = [plan.merge(flat, after), *([] if state is None else [state])]
+    results += [_mask_tree(plan, flat, masks)] if return_mask else []
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _reset_if_due(
-    plan: Plan, clock: Clock, values: Values, old: Sequence[Any], key: jax.Array, epoch: Any, within: Any
-) -> list[Any]:
-    due = (within == 0) & clock.is_due(epoch)
-
-    def reset(old: Sequence[Any]) -> list[Any]:
-        return replaced(redraw, Draw(plan, values, old, jax.random.fold_in(key, epoch), epoch=epoch), due)[0]
-
-    return when(due, reset, old)
+@jax.jit
+def _masks(selection: Selection, weights: Sequence[Any], key: jax.Array) -> list[Any]:
+    return _sharded_like(weights, selection.masks(weights, key))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _masks(plan: Plan, values: Values, weights: Sequence[Any], key: jax.Array) -> list[Any]:
-    drawn = draw_masks(plan, values, plan.pick(weights), key)
-    masks = dict(zip((leaf.position for leaf in plan.leaves), drawn, strict=True))
-    # A mask that did not seem to depend on its weights would come back replicated, not sharded like them.
+def _sharded_like(weights: Sequence[Any], masks: Sequence[Any]) -> list[Any]:
+    # A mask that did not seem to depend on its weights would come back replicated.
     never = jax.lax.optimization_barrier(False)
-    return [None if w is None else masks.get(at, False) | (jnp.isnan(w) & never) for at, w in enumerate(weights)]
+    return [mask | (jnp.isnan(w) & never) for w, mask in zip(weights, masks, strict=True)]
+
+
+def _mask_tree(plan: Plan, flat: Sequence[Any], masks: Any) -> Any:
+    rest = jax.tree.leaves(plan.merge(flat, [False] * len(plan.leaves)))
+    return plan.merge([jnp.zeros_like(x, bool) if isinstance(x, ARRAY_TYPES) else False for x in rest], masks)

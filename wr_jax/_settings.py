@@ -1,9 +1,10 @@
-"""Checks `rates` and `initializers`, and splits them into a static plan and arrays."""
+"""Checks `rates` and `initializers`, and matches them to the parameters."""
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -12,55 +13,69 @@ import numpy as np
 from jax.core import Tracer
 
 from wr_jax._arguments import ORDER
-from wr_jax._by_value import ByValue
-from wr_jax._initializers import FromInit, FromParams, ScaledNormal, is_weight
-from wr_jax._plan import Plan, Shape, StoredShapes, Tie, make_plan
-from wr_jax._selection import WHOLE_TREE, by_pattern
+from wr_jax._draw.functions import trace_initializer
+from wr_jax._draw.initializers import FromInit, FromParams, JaxInitializer, ScaledNormal, by_value
+from wr_jax._draw.values import Selection
+from wr_jax._select.paths import WHOLE_TREE, by_pattern, is_weight
+from wr_jax._select.plan import Plan, check_rate_shape, make_plan, pick_fresh
 
 Rates = chex.Numeric | Sequence[float] | Callable[[Any], Any] | Mapping[Any, Any]
 Initializers = Callable[..., Any] | FromInit | FromParams | Mapping[Any, Any]
 
 NO_INITIALIZERS: Any = object()  # Not None, which from a user is a mistake.
-
-
-class Values(NamedTuple):
-    """The arrays of a reset: one per pattern of `rates`, and one per entry of `Plan.stored`."""
-
-    rates: tuple[Any, ...]
-    stored: tuple[Any, ...]
+_DRAWS = jax.jit(lambda selection, *arguments: (selection.masks(*arguments), selection.fresh(*arguments)))
+_ZEROS = by_value(jax.nn.initializers.zeros)
 
 
 class Settings:
     """`rates` and `initializers`, checked as far as they can be without the parameters."""
 
-    def __init__(self, rates: Rates, initializers: Initializers, *, scheduled: bool) -> None:
-        self._rates = [(pattern, _rate(pattern, rate, scheduled)) for pattern, rate in by_pattern(rates)]
-        self._rate_kinds = tuple([(pattern, _rate_kind(rate)) for pattern, rate in self._rates])
-        self._rate_values = tuple([None if type(rate) is ByValue else rate for _, rate in self._rates])
-        self._initializers, self._initializer_kinds = [], None
-        if initializers is not NO_INITIALIZERS:
-            self._initializers = [(p, _initializer(p, init)) for p, init in by_pattern(initializers)]
-            self._initializer_kinds = tuple([(p, _initializer_kind(init)) for p, init in self._initializers])
+    def __init__(self, rates: Rates, initializers: Initializers, *, scheduled: bool = False) -> None:
+        self.rates = [(pattern, _rate(pattern, rate, scheduled)) for pattern, rate in by_pattern(rates)]
+        pairs = () if initializers is NO_INITIALIZERS else by_pattern(initializers)
+        given = [(pattern, _initializer(pattern, init)) for pattern, init in pairs]
+        self.initializers = [*given, ("", _ZEROS)]  # The last has the place `ZEROS`.
+        shapes = [(p, None if type(r) is float and not r else getattr(r, "shape", ())) for p, r in self.rates]
+        gives_trees = [(pattern, type(init) in (FromInit, FromParams)) for pattern, init in given]
+        self._kinds = tuple(shapes), None if initializers is NO_INITIALIZERS else tuple(gives_trees)
 
-    def plan(self, params: Any) -> tuple[Plan, Values, list[Any]]:
-        """The plan for `params`, the arrays that go with it, and all the leaves of `params`."""
-        flat, treedef = jax.tree_util.tree_flatten(params)
-        shapes = tuple([leaf.shape if is_weight(leaf) else None for leaf in flat])
-        plan = make_plan(treedef, shapes, self._rate_kinds, self._initializer_kinds)
-        for tie in plan.ties:
-            self._check(tie)
-        stored = tuple([self._initializers[at][1].arrays[array] for at, array in plan.stored])
-        return plan, Values(self._rate_values, stored), flat
+    def plan(self, params: Any) -> tuple[Plan, list[Any]]:
+        """Which leaves of `params` are selected, and all its leaves."""
+        flat, treedef = jax.tree.flatten(params)
+        shapes = [leaf.shape if is_weight(leaf) else float if type(leaf) is float else None for leaf in flat]
+        plan = make_plan(treedef, tuple(shapes), *self._kinds)
+        for argument, one, other, path in plan.ties:
+            (first, a), (second, b) = getattr(self, argument)[one], getattr(self, argument)[other]
+            traced = isinstance(a, Tracer) or isinstance(b, Tracer)
+            if getattr(a, "fn", a) is not getattr(b, "fn", b) and (traced or not np.array_equal(a, b)):
+                raise ValueError(
+                    f"`{argument}` patterns {first!r} and {second!r} match {path!r} equally well, and "
+                    f"their values {'are traced' if traced else 'differ'}. Add a more exact pattern for it."
+                )
+        return plan, flat
 
-    def _check(self, tie: Tie) -> None:
-        given = self._rates if tie.argument == "rates" else self._initializers
-        (first, a), (second, b) = given[tie.first], given[tie.second]
-        traced = isinstance(a, Tracer) or isinstance(b, Tracer)
-        if a is not b and (traced or not np.array_equal(a, b)):
-            raise ValueError(
-                f"`{tie.argument}` patterns {first!r} and {second!r} match {tie.path!r} equally well, and "
-                f"their values {'are traced' if traced else 'differ'}. Add a more exact pattern for it."
-            )
+    def stored(self, plan: Plan) -> list[Any]:
+        """The arrays of `from_params` that `plan` needs, in the order of its leaves."""
+        trees = {at: init.arrays for at, (_, init) in enumerate(self.initializers) if type(init) is FromParams}
+        return [pick_fresh("`from_params`", trees[x.initializer], x) for x in plan.leaves if x.initializer in trees]
+
+    def select(self, plan: Plan, weights: Sequence[Any], epoch: Any = None, stored: Any = None) -> Selection:
+        """What a rule needs after `epoch` completed epochs. Users' functions are called here, outside any cache."""
+        rates = [jnp.asarray(rate(epoch)) if callable(rate) else rate for _, rate in self.rates]
+        stored, sources = iter(self.stored(plan) if stored is None else stored), {}
+        for leaf in plan.leaves:
+            if callable(self.rates[leaf.rate][1]):
+                check_rate_shape("The value of a schedule in `rates`", rates[leaf.rate].shape, leaf.path, leaf.shape)
+            if type(init := self.initializers[at := leaf.initializer][1]) is FromParams:
+                sources.setdefault(at, []).append(next(stored))
+            elif at not in sources:
+                is_fixed, leaves = type(init) in (ScaledNormal, JaxInitializer), plan.by_initializer[at]
+                sources[at] = init if is_fixed else trace_initializer(init, leaves, plan.by_path(weights))
+        return Selection(plan, rates, sources)
+
+    def validate(self, plan: Plan, weights: Sequence[Any]) -> None:
+        """Raises now what the first reset would raise, and computes nothing."""
+        _DRAWS.trace(self.select(plan, weights, jnp.int32(1)), weights, jax.random.key(0))
 
 
 def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
@@ -74,7 +89,7 @@ def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
                 f"{where} is a function. Only `reset_if_due` and `weights_reset` know the epoch and can read "
                 f"a schedule; here, pass its value. {ORDER}"
             )
-        return ByValue(rate)
+        return rate
     parts = jax.tree.leaves(rate) if isinstance(rate, list | tuple) else [rate]
     if not all(map(_is_numeric, parts)):
         raise TypeError(f"{where} must be a number, an array or a mapping, not {_show(rate)}. {ORDER}")
@@ -86,28 +101,24 @@ def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
     return float(array) if isinstance(rate, numbers.Real) else array
 
 
-def _rate_kind(rate: Any) -> Shape | ByValue | None:
-    if type(rate) is float:
-        return () if rate else None
-    return rate if type(rate) is ByValue else rate.shape
-
-
 def _initializer(pattern: str, init: Any) -> Any:
     """A checked initializer: a `FromInit`, a `FromParams` or a function of a shape."""
-    if type(init) is FromInit or type(init) is FromParams:
-        return init
-    if type(init) is ScaledNormal or (callable(init) and not _is_model(init)):
-        return ByValue(init)
-    fix = "For stored values use `wr.from_params(tree)`." if _is_model(init) else ORDER
-    raise TypeError(
-        f"{_where('initializers', pattern)} must be an initializer such as `wr.from_init(fn)` or "
-        f"`wr.he_normal()`, or a mapping, not {_show(init)}. {fix}"
-    )
-
-
-def _initializer_kind(init: Any) -> ByValue | FromInit | StoredShapes:
-    if type(init) is FromParams:
-        return StoredShapes(init.paths, tuple([array.shape for array in init.arrays]))
+    if fixed := init if type(init) in (ScaledNormal, FromInit, FromParams) else by_value(init):
+        return fixed
+    where = _where("initializers", pattern)
+    if not callable(init) or _is_model(init):
+        fix = "For stored values use `wr.from_params(tree)`." if _is_model(init) else ORDER
+        raise TypeError(
+            f"{where} must be an initializer such as `wr.from_init(fn)` or `wr.he_normal()`, or a mapping, not "
+            f"{_show(init)}. {fix}"
+        )
+    if next(iter((signature := inspect.signature(init)).parameters), "") in ("in_axis", "scale", "stddev", "value"):
+        raise TypeError(f"{where} is a function that makes initializers. Call it, as in `wr.he_normal()`.")
+    try:
+        signature.bind("key", "shape", "dtype")
+    except TypeError:
+        fix = "If it maps a key to the parameters, wrap it in `wr.from_init`."
+        raise TypeError(f"{where} must take (key, shape, dtype). {fix}") from None
     return init
 
 

@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 
+# A decorator that lets a function send its own scalars, such as rates and counts, to the device under a user's guard.
+allow_transfers = jax.transfer_guard("allow")
 
-def automatic(fn: Callable[[Any], Any], arrays: Any, *, like: Any = None) -> Any:
+
+def with_auto_axes(fn: Callable[[Any], Any], arrays: Any, *, like: Any = None) -> Any:
     """Runs `fn` with the explicit mesh axes of `arrays` left to the compiler.
 
     The results take the shardings of the arrays in `like`; without it they are replicated. `fn` receives
@@ -22,10 +25,7 @@ def automatic(fn: Callable[[Any], Any], arrays: Any, *, like: Any = None) -> Any
 
 def mesh_of(arrays: Any) -> Any:
     """The abstract mesh in force, or else the one that `arrays` lie on. Empty on one device."""
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)),
-    ]
+    meshes = [jax.sharding.get_abstract_mesh(), *[jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from wr_jax._initializers import is_weight
+from wr_jax._select.paths import is_weight
 
 _BLOCK = 2**21  # Values read at a time, over all the snapshots.
 

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 import wr_jax as wr
-from wr_jax._selection import paths_of
-from wr_jax._settings import Initializers, Rates
+from wr_jax._select.paths import paths_of
 
 
 class Moments(NamedTuple):
@@ -53,7 +52,9 @@ def moments_after_reset(before: Moments, rate: float, *, init_var: float, init_m
     return Moments(before.mean + rate * gap, var)
 
 
-def compare_moments(params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers) -> list[MomentComparison]:
+def compare_moments(
+    params: Any, rng: chex.PRNGKey, rates: wr.Rates, initializers: wr.Initializers
+) -> list[MomentComparison]:
     """Resets once, and sets each selected leaf's predicted moments beside the measured ones.
 
     The arguments are those of `reset`. The initializer's spread is the one that `describe` gives. Its mean is taken

@@ -172,8 +172,8 @@ class Resets:
             object.__setattr__(self, name, getattr(Resets, name))
 
     @property
-    def linked(self) -> bool:
-        """Whether the resets are a link after the optimizer. The paper's own happen between epochs."""
+    def in_optimizer(self) -> bool:
+        """Whether the resets happen in the optimizer's update. The paper's own happen between epochs."""
         return self.restart or self.method != "weights_reset"
 
     @property

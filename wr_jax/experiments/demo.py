@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from wr_jax._files import atomic
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.console import console
 from wr_jax.experiments.data import load
 from wr_jax.experiments.progress import summary, train_with_progress
+from wr_jax.files import atomic
 from wr_jax.plots import plot_curves
 
 _RESETS = {"without resets": (), "with resets": ("dense=1.0", "dense_1=1.0")}

@@ -9,16 +9,18 @@ from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Split
 from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.model import Network, make_optimizer
-from wr_jax.experiments.resets import reset_between_epochs, with_link
+from wr_jax.experiments.resets import reset_between_epochs, with_resets
 from wr_jax.experiments.steps import initial_params, train_epoch
 
 
 def refuse_untrainable(config: Config, split: Split) -> None:
-    """Raises if every update would be lost to a reset."""
-    timed = config.linked and config.method != "continual_backprop"
-    if timed and config.every == 1 and len(split) <= config.batch_size:
+    """Raises if some weights would be redrawn after every update."""
+    same_weights = config.method == "knowledge_evolution" or (
+        config.method == "weights_reset" and 1 in config.rates.values()
+    )
+    if config.in_optimizer and same_weights and config.every == 1 and len(split) <= config.batch_size:
         raise UserError(
-            "An epoch is one batch, and these resets replace an epoch's first update, so the weights could never "
+            "An epoch is one batch, and these resets follow an epoch's first update, so the weights could never "
             "train. Lower --batch-size, or raise --every."
         )
 
@@ -27,7 +29,7 @@ def first_state(config: Config, network: Network, split: Split) -> dict[str, Any
     """The weights and the optimizer's state before any training."""
     init_key, _, reset_key = _keys(config)
     params = initial_params(Network(network.classes, network.width), split.images.shape[1:], init_key)
-    return {"params": params, "optimizer": jax.jit(with_link(config, make_optimizer(config), reset_key).init)(params)}
+    return {"params": params, "optimizer": jax.jit(with_resets(config, make_optimizer(config), reset_key).init)(params)}
 
 
 def next_state(config: Config, network: Network, split: Split, state: dict[str, Any], done: int) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from wr_jax._files import write_json
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.console import console
 from wr_jax.experiments.data import Dataset, load
@@ -19,6 +18,7 @@ from wr_jax.experiments.snapshots import analyse, snapshots_for
 from wr_jax.experiments.store import FORMAT, Run, RunBusy
 from wr_jax.experiments.study import Study, read_studies
 from wr_jax.experiments.train import facts_of
+from wr_jax.files import write_json
 
 
 @dataclasses.dataclass

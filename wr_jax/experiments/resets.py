@@ -1,6 +1,7 @@
 """Turns a run's options into resets.
 
-The paper's method runs between epochs, as the authors' does. The other methods, and restarts, are links.
+The paper's method runs between epochs, as the authors' does. The other methods, and restarts, are transformations
+that follow the optimizer.
 """
 
 import itertools
@@ -18,20 +19,20 @@ _WIRING = dict(itertools.pairwise(LAYERS))
 
 def reset_between_epochs(config: Config, params: Any, key: jax.Array, done: int) -> Any:
     """The weights for the epoch that follows `done` completed ones."""
-    if config.linked:
+    if config.in_optimizer:
         return params
     timing = {"step": done, "steps_per_epoch": 1, "every": config.every, "stop_epoch": config.stop_epoch}
     return wr.reset_if_due(params, key, _rates(config), INITIALIZERS, **timing)
 
 
-def with_link(config: Config, optimizer: Any, key: jax.Array) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, and the run's link if it has one. `update` takes `epoch`, `grad` and `activations`."""
-    if not config.linked:
+def with_resets(config: Config, optimizer: Any, key: jax.Array) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, and the run's transformation if it has one. `update` takes `epoch`, `grad` and `activations`."""
+    if not config.in_optimizer:
         return optax.with_extra_args_support(optimizer)
-    return (wr.with_restart if config.restart else optax.chain)(optimizer, _link(config, key))
+    return (wr.with_restart if config.restart else optax.chain)(optimizer, _transformation(config, key))
 
 
-def _link(config: Config, key: jax.Array) -> optax.GradientTransformation:
+def _transformation(config: Config, key: jax.Array) -> optax.GradientTransformation:
     # The chain is our own, so there is nothing to check.
     common: dict[str, Any] = {"initializers": INITIALIZERS, "rng": key, "check": False}
     timed = common | {"steps_per_epoch": None, "every": config.every, "stop_epoch": config.stop_epoch}

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from wr_jax._files import atomic
 from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import load
@@ -16,9 +15,9 @@ from wr_jax.experiments.model import make_network
 from wr_jax.experiments.steps import evaluate
 from wr_jax.experiments.store import Run
 from wr_jax.experiments.train import facts_of
+from wr_jax.files import atomic
 from wr_jax.plots import plot_search
-from wr_jax.search import SearchFileError, Setting, find_setting
-from wr_jax.search._find import PATIENCE
+from wr_jax.search import PATIENCE, SearchFileError, Setting, find_setting
 
 
 def search(

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from wr_jax._random import fused_key, key_words
+import wr_jax as wr
 from wr_jax.experiments.config import Config, Resets
 from wr_jax.experiments.data import Split
 from wr_jax.experiments.model import Network, make_optimizer, training_loss
-from wr_jax.experiments.resets import with_link
+from wr_jax.experiments.resets import with_resets
 
 _CHUNK = 32  # Batches.
 _BATCH = 32  # Examples in a batch of an evaluation.
@@ -50,7 +50,7 @@ def chunks(split: Split, batch_size: int) -> Iterator[Chunk]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def initial_params(network: Network, image_shape: tuple[int, ...], key: jax.Array) -> Any:
     """The weights that every configuration with this key starts from."""
-    return network.init(fused_key(key_words(key)), jnp.zeros((1, *image_shape), jnp.uint8))["params"]
+    return network.init(wr.fused_key(key), jnp.zeros((1, *image_shape), jnp.uint8))["params"]
 
 
 def train_epoch(
@@ -59,7 +59,7 @@ def train_epoch(
     """One update for each batch of `split`, after `done` epochs. Consumes and returns `params` and `opt_state`."""
     # Runs that differ only in their seed, their stopping, or resets between epochs share a compilation.
     names = ["optimizer", "learning_rate", "weight_decay", "l1l2"]
-    names += [field.name for field in dataclasses.fields(Resets) if config.linked]
+    names += [field.name for field in dataclasses.fields(Resets) if config.in_optimizer]
     shared, state = Config(**{name: getattr(config, name) for name in names}), (params, opt_state)
     for number, chunk in enumerate(chunks(split, min(config.batch_size, len(split)))):
         # Waiting keeps the host one chunk ahead of the device, and no more.
@@ -69,14 +69,14 @@ def train_epoch(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_XLA)
 def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key: Any, number: int, done: int) -> Any:
-    optimizer = with_link(config, make_optimizer(config), key)  # An update takes the link's key from the state.
+    optimizer = with_resets(config, make_optimizer(config), key)  # An update takes the reset's key from the state.
 
     def step(at: jax.Array, state: Any) -> Any:
         params, opt_state = state
-        noise = fused_key(key_words(jax.random.fold_in(key, number * _CHUNK + at)))
+        noise = wr.fused_key(jax.random.fold_in(key, number * _CHUNK + at))
         batch = chunk.images[at], chunk.labels[at], chunk.counted[at]
         grads, activations = jax.grad(training_loss, 2, has_aux=True)(network, config.l1l2, params, noise, *batch)
-        # These are outputs of a ReLU, so their mean over the examples that count says all that a link reads.
+        # These are outputs of a ReLU, so their mean over the examples that count says all that a method reads.
         shares = batch[2] / batch[2].sum()
         activations = {name: jnp.tensordot(shares, x, 1) for name, x in activations.items()}
         updates, opt_state = optimizer.update(grads, opt_state, params, epoch=done, grad=grads, activations=activations)

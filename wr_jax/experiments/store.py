@@ -15,11 +15,11 @@ import filelock
 import jax
 import numpy as np
 
-from wr_jax._files import atomic, remove_partials, write_json, write_text
-from wr_jax._selection import by_path, paths_of
+import wr_jax as wr
 from wr_jax.experiments.config import Config, DataConfig, from_json
 from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.history import History, from_csv, to_csv
+from wr_jax.files import atomic, remove_partials, write_json, write_text
 
 FORMAT = 1
 
@@ -120,7 +120,7 @@ class Run:
     def save(self, state: Any, history: History) -> None:
         """The checkpoint holds the history too, so a kill between the two writes loses nothing."""
         text = to_csv(history)
-        arrays: Any = by_path(state)
+        arrays: Any = _by_path(state)
         with atomic(self.folder / "checkpoint.npz") as file:
             np.savez(file, history=np.array(text), **arrays)
         write_text(self.folder / "history.csv", text)
@@ -134,8 +134,12 @@ class Run:
         path = self.folder / "checkpoint.npz"
         try:
             with path.open("rb") as file, np.load(file) as saved:
-                leaves = [saved[name] for name in paths_of(like)]
-                return jax.tree.structure(like).unflatten(leaves), from_csv(saved["history"].item())
+
+                def load(like: Any) -> Any:
+                    return jax.tree.structure(like).unflatten(saved[name] for name in _by_path(like))
+
+                is_old = any(name.endswith("/watch/pending") for name in saved.files)  # Of release 0.1 or 0.2.
+                return wr.upgrade_state(load, like) if is_old else load(like), from_csv(saved["history"].item())
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is missing or damaged ({error}). Restore it, or choose another --out.") from None
 
@@ -154,6 +158,10 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax.")
     return record
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def _versions() -> dict[str, str]:

@@ -3,11 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from wr_jax._files import write_json
 from wr_jax.experiments.config import PAPER_SIZES, Config, DataConfig, from_json
 from wr_jax.experiments.history import History, diverged, stalled
 from wr_jax.experiments.protocol import EXPERIMENTS, SIZES
 from wr_jax.experiments.store import FORMAT, DataFacts, Run, read_versioned
+from wr_jax.files import write_json
 
 
 @dataclasses.dataclass(frozen=True)

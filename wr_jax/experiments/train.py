@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from wr_jax._files import atomic
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.epochs import first_state, next_state, refuse_untrainable
@@ -18,6 +17,7 @@ from wr_jax.experiments.history import History, best, diverged, stalled
 from wr_jax.experiments.model import Network, make_network
 from wr_jax.experiments.steps import evaluate, initial_params
 from wr_jax.experiments.store import DataFacts, Run
+from wr_jax.files import atomic
 
 
 def train(

@@ -1,4 +1,4 @@
-"""The relatives of Weights Reset. Each is an optax link, and a pure function whose name starts with `apply_`."""
+"""The relatives of Weights Reset. Each is an optax transformation, and a pure function named `apply_*`."""
 
 from wr_jax.methods._continual_backprop import Usage, apply_continual_backprop, continual_backprop, initial_usage
 from wr_jax.methods._knowledge_evolution import apply_knowledge_evolution, knowledge_evolution

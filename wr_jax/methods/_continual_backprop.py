@@ -1,7 +1,5 @@
 """Continual backprop: replacing the least useful units, a few at a time."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from wr_jax._arguments import INT32_MAX, as_key, number, whole_number
-from wr_jax._clock import make_clock
-from wr_jax._link import Method, Turn, make_link, needed
-from wr_jax._rule import Draw, Outcome, apply_rule
+from wr_jax._arguments import INT32_MAX, as_key, whole_number
+from wr_jax._draw.values import Selection
+from wr_jax._optax.transformation import Transformation, needed
+from wr_jax._reset import apply_rule
 from wr_jax._settings import Initializers
-from wr_jax._sharding import automatic
-from wr_jax.methods._units import ByLayer, activity, dormant, pick_activations, recycle, shares, units_state
-from wr_jax.methods._wiring import Layer, Wiring, checked, find_layers, plan_units
+from wr_jax._sharding import allow_transfers, with_auto_axes
+from wr_jax._timing import make_clock
+from wr_jax.methods._options import number
+from wr_jax.methods._units import UnitsState, activity, dormant, pick_activations, recycle, shares, units_state
+from wr_jax.methods._wiring import Layer, UnitSettings, Wiring, checked, find_layers
 
 
 class Usage(NamedTuple):
@@ -34,14 +34,29 @@ class Usage(NamedTuple):
     owed: jax.Array
 
 
+@allow_transfers
 def initial_usage(params: Any, wiring: Wiring) -> dict[str, Usage]:
-    """The `usage` for the first call of `apply_continual_backprop`."""
+    """The `usage` for the first call of `apply_continual_backprop`.
+
+    Args:
+        params: As for `apply_redo`.
+        wiring: As for `apply_redo`.
+
+    Returns:
+        A `Usage` for each layer, under its path.
+
+    Examples:
+        >>> params = {"hidden": {"kernel": jnp.ones((1, 2))}, "head": {"kernel": jnp.ones((2, 1))}}
+        >>> print(initial_usage(params, {"hidden": "head"})["hidden"].age)
+        [0 0]
+    """
     return {
         layer.name: Usage(jnp.zeros(layer.units, "f4"), jnp.zeros(layer.units, "i4"), jnp.zeros((), "f4"))
         for layer in find_layers(params, wiring)
     }
 
 
+@allow_transfers
 def apply_continual_backprop(
     params: Any,
     rng: chex.PRNGKey,
@@ -53,20 +68,26 @@ def apply_continual_backprop(
     replacement_rate: float = 1e-4,
     decay: float = 0.99,
     maturity: int = 100,
-) -> tuple[Any, dict[str, Usage]]:
+    return_mask: bool = False,
+) -> Any:
     """One step: updates each unit's utility, and recycles the least useful, as `apply_redo` does.
 
     Utility is a running mean of the unit's mean absolute activation times its mean absolute outgoing weight.
-    The first five arguments are those of `apply_redo`.
 
     Args:
+        params: As for `apply_redo`.
+        rng: As for `apply_redo`.
+        wiring: As for `apply_redo`.
+        initializers: As for `apply_redo`.
+        activations: As for `apply_redo`.
         usage: From `initial_usage`, and then from the last call.
         replacement_rate: The share of a layer's mature units to replace at each step. Fractions are carried over.
         decay: Of the running mean.
         maturity: A unit is mature after more than this many steps.
+        return_mask: As for `wr.reset`.
 
     Returns:
-        The parameters, and the next `usage`.
+        The parameters, the next `usage`, and the mask if it was asked for.
 
     Examples:
         >>> params = {"hidden": {"kernel": jnp.full((1, 2), 5.0)}, "head": {"kernel": jnp.full((2, 1), 5.0)}}
@@ -82,10 +103,16 @@ def apply_continual_backprop(
         Dohare et al., "Loss of Plasticity in Deep Continual Learning", Nature 632, 2024.
     """
     key, options = as_key(rng), _options(replacement_rate, decay, maturity)
-    plan, values, flat = plan_units(params, wiring, initializers)
-    rule, due, _ = _observe(params, wiring, activations, usage, options)
-    leaves, notes = apply_rule(plan, rule, values, plan.pick(flat), key, due=due, notes={"usage": rule.usage})
-    return plan.merge(flat, leaves), notes["usage"]
+    shapes = {name: jnp.shape(each[0]) for name, each in usage.items()} if isinstance(usage, Mapping) else None
+    if shapes != {layer.name: (layer.units,) for layer in find_layers(params, wiring)}:
+        raise ValueError("`usage` does not fit these layers. Start it with `initial_usage(params, wiring)`.")
+    inputs = _inputs(params, wiring, activations, options)
+    state, due = _observe(params, units_state(wiring, usage), **inputs)
+    settings = UnitSettings(wiring, initializers)
+    params, state, *mask = apply_rule(
+        _replace_owed, settings, params, key, inputs, state=state, due=due, return_mask=return_mask
+    )
+    return params, state.usage, *mask
 
 
 def continual_backprop(
@@ -98,24 +125,38 @@ def continual_backprop(
     rng: chex.PRNGKey,
     check: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """`apply_continual_backprop` as a link, whose state is a `UnitsState`. `rng` and `check` are as elsewhere.
+    """`apply_continual_backprop` as an optax transformation.
 
     Pass every update its batch's activations: `tx.update(grads, opt_state, params, activations=...)`. The method
     has no period, so the state's `epoch` counts updates.
+
+    Args:
+        wiring: As for `apply_continual_backprop`.
+        initializers: As for `apply_continual_backprop`.
+        replacement_rate: As for `apply_continual_backprop`.
+        decay: As for `apply_continual_backprop`.
+        maturity: As for `apply_continual_backprop`.
+        rng: As for `wr.weights_reset`.
+        check: As for `wr.weights_reset`.
+
+    Returns:
+        A transformation whose state is a `wr.WeightsResetState`.
+
+    Examples:
+        >>> from wr_jax import he_normal, with_restart
+        >>> reset = continual_backprop({"hidden": "head"}, he_normal(), rng=jax.random.key(0))
+        >>> tx = with_restart(optax.adam(1e-3), reset)
     """
     wiring, options = dict(checked(wiring)), _options(replacement_rate, decay, maturity)
 
-    def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
-        activations = needed(extra, "activations", "by layer", "continual_backprop")
-        rule, due, silent = _observe(params, wiring, activations, state.usage, options)
-        return Turn(rule, state._replace(dormant=silent, usage=rule.usage), due)
+    def inputs(params: Any, extra: Any) -> dict[str, Any]:
+        return _inputs(params, wiring, needed(extra, "activations", "by layer", "continual_backprop"), options)
 
-    def extend(params: Any, state: Any) -> Any:
-        # The placeholder of `optax.tree_map_params` has no layers.
-        return units_state(state, wiring, initial_usage(params, wiring) if jax.tree.leaves(params) else jnp.zeros(()))
+    def first_state(params: Any) -> UnitsState:
+        return units_state(wiring, initial_usage(params, wiring))
 
-    plan = functools.partial(plan_units, wiring=wiring, initializers=initializers)
-    return make_link(Method(plan, turn, extend, idle_is_frozen=False), rng, make_clock(1, 1, None), check)
+    settings, clock = UnitSettings(wiring, initializers), make_clock(1, 1, None)
+    return Transformation(_replace_owed, settings, clock, rng, check, inputs, first_state, _observe).as_optax()
 
 
 class _Options(NamedTuple):
@@ -129,46 +170,42 @@ def _options(replacement_rate: Any, decay: Any, maturity: Any) -> _Options:
     return _Options(rate, number("decay", decay, under=1), whole_number("maturity", maturity, least=0))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Replace:
-    """Replaces the whole number of units that each layer owes."""
-
-    layers: tuple[Layer, ...] = dataclasses.field(metadata={"static": True})
-    usage: dict[str, Usage]
-    options: _Options
-
-    def __call__(self, draw: Draw) -> Outcome:
-        chosen, usage = {}, {}
-        for name, (utility, age, owed) in self.usage.items():
-            mature = age > self.options.maturity
-            corrected = jnp.where(mature, utility / (1 - self.options.decay**age), jnp.inf)
-            chosen[name] = out = mature & (jnp.argsort(jnp.argsort(corrected)) < jnp.floor(owed))
-            usage[name] = Usage(jnp.where(out, 0, utility), jnp.where(out, 0, age), owed % 1)
-        return recycle(self.layers, chosen, draw, {"usage": usage})
-
-
-def _observe(params: Any, wiring: Wiring, activations: Any, usage: Any, options: _Options) -> tuple[_Replace, Any, Any]:
-    """The rule for this step, with the usage brought up to date; whether it is due; and the silent shares."""
+def _inputs(params: Any, wiring: Wiring, activations: Any, options: _Options) -> dict[str, Any]:
     layers = find_layers(params, wiring)
-    shapes = {name: jnp.shape(each[0]) for name, each in usage.items()} if isinstance(usage, Mapping) else None
-    if shapes != {layer.name: (layer.units,) for layer in layers}:
-        raise ValueError("`usage` does not fit these layers. Start it with `initial_usage(params, wiring)`.")
+    return {"layers": layers, "activations": pick_activations(layers, activations), "options": options}
+
+
+def _replace_owed(
+    selection: Selection, weights: Any, key: Any, state: Any, *, layers: Any, options: Any, **_: Any
+) -> Any:
+    """The rule: replaces the whole number of units that each layer owes."""
+    chosen, usage = {}, {}
+    for name, (utility, age, owed) in state.usage.items():
+        mature = age > options.maturity
+        corrected = jnp.where(mature, utility / (1 - options.decay ** age.astype(jnp.float32)), jnp.inf)
+        chosen[name] = out = mature & (jnp.argsort(jnp.argsort(corrected)).astype(jnp.float32) < jnp.floor(owed))
+        usage[name] = Usage(jnp.where(out, 0, utility), jnp.where(out, 0, age), owed % 1)
+    return *recycle(layers, chosen, selection, weights, key), state._replace(usage=usage)
+
+
+def _observe(params: Any, state: UnitsState, *, layers: Any, activations: Any, options: _Options) -> Any:
+    """The state, brought up to date, and whether any layer owes a whole unit."""
     flat = jax.tree.leaves(params)
     outgoing = {layer.name: [flat[leaf.position] for leaf, _ in layer.outgoing] for layer in layers}
-    usage, due, silent = _age(layers, outgoing, pick_activations(layers, activations), dict(usage), options)
-    return _Replace(layers, usage, options), due, silent
+    return _age(layers, outgoing, activations, dict(state.usage), options)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _age(layers: tuple[Layer, ...], outgoing: Any, activations: ByLayer, usage: Any, options: _Options) -> Any:
+@jax.jit
+def _age(layers: tuple[Layer, ...], outgoing: Any, activations: Any, usage: Any, options: _Options) -> Any:
     def magnitude(layer: Layer, kernels: list[jax.Array]) -> jax.Array:
         views = [w.reshape(-1, layer.units, piece.run) for w, piece in zip(kernels, layer.outgoing, strict=True)]
         total = sum(jnp.abs(view).sum(2, dtype=jnp.float32).sum(0) for view in views)
         return jnp.asarray(total) * (layer.units / sum(w.size for w in kernels))
 
     outgoing, activations = jax.lax.stop_gradient((outgoing, activations))
-    weights = automatic(lambda given: {layer.name: magnitude(layer, given[layer.name]) for layer in layers}, outgoing)
+    weights = with_auto_axes(
+        lambda given: {layer.name: magnitude(layer, given[layer.name]) for layer in layers}, outgoing
+    )
     means, older = activity(layers, activations), {}
     for name, (utility, age, owed) in usage.items():
         age = jnp.minimum(age, INT32_MAX - 1) + 1
@@ -176,4 +213,4 @@ def _age(layers: tuple[Layer, ...], outgoing: Any, activations: ByLayer, usage: 
         utility = jnp.where(jnp.isfinite(running), running, utility)  # One overflow must not last for ever.
         owed += options.replacement_rate * jnp.sum(age > options.maturity, dtype=jnp.float32)
         older[name] = Usage(utility.astype(jnp.float32), age, owed.astype(jnp.float32))
-    return older, jnp.stack([each.owed for each in older.values()]).max() >= 1, shares(dormant(means, 0))
+    return UnitsState(shares(dormant(means, 0)), older), jnp.stack([each.owed for each in older.values()]).max() >= 1

@@ -1,20 +1,25 @@
 """ReDo: recycling dormant units."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import chex
-import jax
 import optax
 
-from wr_jax._arguments import as_key, number
-from wr_jax._link import Method, Turn, link_clock, make_link, needed
-from wr_jax._rule import Draw, Outcome, apply_rule
+from wr_jax._arguments import as_key
+from wr_jax._draw.values import Selection
+from wr_jax._optax.transformation import Transformation, needed
+from wr_jax._reset import apply_rule
 from wr_jax._settings import Initializers
-from wr_jax.methods._units import ByLayer, activity, dormant, pick_activations, recycle, shares, units_state
-from wr_jax.methods._wiring import Layer, Wiring, checked, find_layers, plan_units
+from wr_jax._timing import make_clock
+from wr_jax.methods._options import number
+from wr_jax.methods._units import activity, dormant, pick_activations, recycle, shares, units_state
+from wr_jax.methods._wiring import UnitSettings, Wiring, checked, find_layers
+
+
+def _redo(selection: Selection, weights: Any, key: Any, state: Any, *, layers: Any, activations: Any, tau: Any) -> Any:
+    chosen = dormant(activity(layers, activations), tau)
+    return *recycle(layers, chosen, selection, weights, key), state and state._replace(dormant=shares(chosen))
 
 
 def apply_redo(
@@ -25,6 +30,7 @@ def apply_redo(
     *,
     activations: Mapping[str, Any],
     tau: float = 0.1,
+    return_mask: bool = False,
 ) -> Any:
     """Gives each dormant unit fresh incoming weights, a bias of zero, and outgoing weights of zero.
 
@@ -37,8 +43,13 @@ def apply_redo(
         activations: For each of those layers, its output on a batch, after the nonlinearity.
         tau: A unit is dormant if its mean absolute activation is at most this times its layer's. From 0 to 0.1
             is in use.
+        return_mask: As for `wr.reset`.
+
+    Returns:
+        What `wr.reset` returns.
 
     Examples:
+        >>> import jax
         >>> import jax.numpy as jnp
         >>> params = {"hidden": {"kernel": jnp.full((1, 2), 5.0)}, "head": {"kernel": jnp.full((2, 1), 5.0)}}
         >>> seen, ones = {"hidden": jnp.array([[0.0, 3.0]])}, jax.nn.initializers.ones
@@ -49,10 +60,8 @@ def apply_redo(
     References:
         Sokar, Agarwal, Castro and Evci, "The Dormant Neuron Phenomenon in Deep Reinforcement Learning", 2023.
     """
-    key, layers = as_key(rng), find_layers(params, wiring)
-    plan, values, flat = plan_units(params, wiring, initializers)
-    rule = _Redo(layers, pick_activations(layers, activations), number("tau", tau, under=1))
-    return plan.merge(flat, apply_rule(plan, rule, values, plan.pick(flat), key)[0])
+    key, inputs = as_key(rng), _inputs(params, wiring, activations, number("tau", tau, under=1))
+    return apply_rule(_redo, UnitSettings(wiring, initializers), params, key, inputs, return_mask=return_mask)
 
 
 def redo(
@@ -66,29 +75,39 @@ def redo(
     stop_epoch: int | None = None,
     check: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """`apply_redo` as a link, whose state is a `UnitsState`. The other arguments are those of `wr.weights_reset`.
+    """`apply_redo` as an optax transformation, with the timing of `wr.weights_reset`.
 
     Pass every update its batch's activations: `tx.update(grads, opt_state, params, activations=...)`. They are
     read only when a reset is due.
+
+    Args:
+        wiring: As for `apply_redo`.
+        initializers: As for `apply_redo`.
+        tau: As for `apply_redo`.
+        rng: As for `wr.weights_reset`.
+        steps_per_epoch: As for `wr.weights_reset`.
+        every: As for `wr.weights_reset`.
+        stop_epoch: As for `wr.weights_reset`.
+        check: As for `wr.weights_reset`.
+
+    Returns:
+        A transformation whose state is a `wr.WeightsResetState`.
+
+    Examples:
+        >>> import jax
+        >>> from wr_jax import he_normal, with_restart
+        >>> reset = redo({"hidden": "head"}, he_normal(), rng=jax.random.key(0), steps_per_epoch=1000)
+        >>> tx = with_restart(optax.adam(1e-3), reset)
     """
     wiring, tau = dict(checked(wiring)), number("tau", tau, under=1)
 
-    def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
-        layers, activations = find_layers(params, wiring), needed(extra, "activations", "by layer", "redo")
-        return Turn(_Redo(layers, pick_activations(layers, activations), tau), state)
+    def inputs(params: Any, extra: Any) -> dict[str, Any]:
+        return _inputs(params, wiring, needed(extra, "activations", "by layer", "redo"), tau)
 
-    plan = functools.partial(plan_units, wiring=wiring, initializers=initializers)
-    method = Method(plan, turn, lambda params, state: units_state(state, wiring), idle_is_frozen=False)
-    return make_link(method, rng, link_clock(steps_per_epoch, every, stop_epoch), check)
+    settings, clock = UnitSettings(wiring, initializers), make_clock(steps_per_epoch, every, stop_epoch)
+    return Transformation(_redo, settings, clock, rng, check, inputs, lambda params: units_state(wiring)).as_optax()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Redo:
-    layers: tuple[Layer, ...] = dataclasses.field(metadata={"static": True})
-    activations: ByLayer
-    tau: Any
-
-    def __call__(self, draw: Draw) -> Outcome:
-        chosen = dormant(activity(self.layers, self.activations), self.tau)
-        return recycle(self.layers, chosen, draw, {"dormant": shares(chosen)})
+def _inputs(params: Any, wiring: Wiring, activations: Any, tau: Any) -> dict[str, Any]:
+    layers = find_layers(params, wiring)
+    return {"layers": layers, "activations": pick_activations(layers, activations), "tau": tau}

@@ -1,6 +1,6 @@
 """Selective weight reinitialisation."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, Literal
 
 import chex
@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from wr_jax import _random
 from wr_jax._arguments import as_key
-from wr_jax._draw import rate_of, wide
-from wr_jax._link import Method, Turn, link_clock, make_link, needed
-from wr_jax._plan import Plan
-from wr_jax._rule import Draw, Outcome, Rule, apply_rule
-from wr_jax._selection import by_path
+from wr_jax._draw.random import key_words, lined_up, named, wrap_words
+from wr_jax._draw.values import Selection, at_least_float32
+from wr_jax._optax.transformation import Transformation, needed
+from wr_jax._reset import apply_rule
+from wr_jax._select.paths import by_path
+from wr_jax._select.plan import Plan
 from wr_jax._settings import Initializers, Rates, Settings
-from wr_jax._sharding import automatic, refuse_shards
+from wr_jax._sharding import refuse_shards, with_auto_axes
+from wr_jax._timing import make_clock
 
 Utility = Literal["gradient", "magnitude"]
 Criterion = Literal["threshold", "fraction"]
@@ -31,19 +32,27 @@ def apply_selective_reinit(
     grad: Any = None,
     utility: Utility = "gradient",
     criterion: Criterion = "threshold",
+    return_mask: bool = False,
 ) -> Any:
     """Redraws the least useful weights of each selected leaf.
 
-    The first four arguments are those of `wr.reset`, but a leaf's rate is the method's `k`. 1e-5 is in use. With an
-    array of rates, each part of the leaf that has its own rate is judged alone. A leaf with a utility that is not
-    finite is left as it is.
+    A leaf's rate is the method's `k`, and 1e-5 is in use. With an array of rates, each part of the leaf that has its
+    own rate is judged alone. A leaf with a utility that is not finite is left as it is.
 
     Args:
+        params: As for `wr.reset`.
+        rng: As for `wr.reset`.
+        rates: As for `wr.reset`.
+        initializers: As for `wr.reset`.
         grad: The gradient of the loss, with the structure of `params`.
         utility: `abs(w * grad)` for "gradient"; `abs(w)` for "magnitude", which needs no `grad`.
         criterion: "threshold" takes the weights whose utility is at most `k` times the leaf's mean, unless that
             is 0. "fraction" takes the share `k` with the lowest, and sorts the leaf to do so. Chance breaks its ties
             and rounds its count.
+        return_mask: As for `wr.reset`.
+
+    Returns:
+        What `wr.reset` returns.
 
     Examples:
         >>> w, grad, ones = jnp.array([3.0, 4.0, 5.0]), jnp.array([1.0, 0.0, 1.0]), jax.nn.initializers.ones
@@ -58,8 +67,9 @@ def apply_selective_reinit(
     _check(utility, criterion)
     if (utility == "gradient") == (grad is None):
         raise ValueError('Pass `grad` for `utility="gradient"`, and none for `utility="magnitude"`.')
-    plan, values, flat = Settings(rates, initializers, scheduled=False).plan(params)
-    return plan.merge(flat, apply_rule(plan, _rule(plan, grad, criterion), values, plan.pick(flat), key)[0])
+    settings = Settings(rates, initializers)
+    inputs = {"grads": _selected(settings.plan(params)[0], grad)}
+    return apply_rule(_RULES[criterion], settings, params, key, inputs, return_mask=return_mask)
 
 
 def selective_reinit(
@@ -74,19 +84,39 @@ def selective_reinit(
     stop_epoch: int | None = None,
     check: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """`apply_selective_reinit` as a link. The other arguments, and the state, are those of `wr.weights_reset`.
+    """`apply_selective_reinit` as an optax transformation, with the timing of `wr.weights_reset`.
 
-    The last link of a chain never sees the gradient. So for `utility="gradient"`, pass it again:
-    `tx.update(grads, opt_state, params, grad=grads)`.
+    `wr.with_restart` hands it the gradient. At the end of a plain chain it sees none, so for `utility="gradient"`
+    pass that again: `tx.update(grads, opt_state, params, grad=grads)`.
+
+    Args:
+        rates: As for `wr.weights_reset`.
+        initializers: As for `wr.weights_reset`.
+        utility: As for `apply_selective_reinit`.
+        criterion: As for `apply_selective_reinit`.
+        rng: As for `wr.weights_reset`.
+        steps_per_epoch: As for `wr.weights_reset`.
+        every: As for `wr.weights_reset`.
+        stop_epoch: As for `wr.weights_reset`.
+        check: As for `wr.weights_reset`.
+
+    Returns:
+        A transformation whose state is a `wr.WeightsResetState`.
+
+    Examples:
+        >>> from wr_jax import he_normal, with_restart
+        >>> reset = selective_reinit(1e-5, he_normal(), rng=jax.random.key(0), steps_per_epoch=2048)
+        >>> tx = with_restart(optax.adam(1e-3), reset)
     """
     _check(utility, criterion)
     settings = Settings(rates, initializers, scheduled=True)
 
-    def turn(params: Any, state: Any, extra: dict[str, Any]) -> Turn:
+    def inputs(params: Any, extra: Any) -> dict[str, Any]:
         grad = needed(extra, "grad", "the loss's gradient", "selective_reinit") if utility == "gradient" else None
-        return Turn(_rule(settings.plan(params)[0], grad, criterion), state)
+        return {"grads": _selected(settings.plan(params)[0], grad)}
 
-    return make_link(Method(settings.plan, turn), rng, link_clock(steps_per_epoch, every, stop_epoch), check)
+    clock = make_clock(steps_per_epoch, every, stop_epoch)
+    return Transformation(_RULES[criterion], settings, clock, rng, check, inputs).as_optax()
 
 
 def _check(utility: str, criterion: str) -> None:
@@ -96,13 +126,9 @@ def _check(utility: str, criterion: str) -> None:
         raise ValueError(f'`criterion` is {criterion!r}, but it must be "threshold" or "fraction".')
 
 
-def _rule(plan: Plan, grad: Any, criterion: Criterion) -> Rule:
-    grads = [1.0] * len(plan.leaves) if grad is None else _selected(plan, grad)
-    choose = _below_threshold if criterion == "threshold" else _lowest_fraction
-    return jax.tree_util.Partial(_reinitialise, jax.tree_util.Partial(choose), grads)
-
-
 def _selected(plan: Plan, grad: Any) -> list[Any]:
+    if grad is None:
+        return [None] * len(plan.leaves)
     given = by_path(grad)
     for leaf in plan.leaves:
         if leaf.path not in given or jnp.shape(given[leaf.path]) != leaf.shape:
@@ -112,28 +138,26 @@ def _selected(plan: Plan, grad: Any) -> list[Any]:
     return [given[leaf.path] for leaf in plan.leaves]
 
 
-def _reinitialise(choose: Callable[..., jax.Array], grads: list[Any], draw: Draw) -> Outcome:
-    leaves = draw.plan.leaves
-    refuse_shards(draw.plan.by_path(draw.old))
+def _reinitialise(choose: Any, selection: Selection, weights: list[Any], key: Any, state: None, *, grads: Any) -> Any:
+    refuse_shards(selection.plan.by_path(weights))
 
     def select(arrays: Any) -> list[jax.Array]:
-        *columns, words = arrays
+        weights, grads, rates, words = arrays
         masks = []
-        for leaf, w, g, rate in zip(leaves, *columns, strict=True):
-            k = jnp.clip(jnp.asarray(rate, jnp.float32), 0, 1)
-            utility = jnp.abs(w.astype(wide(w.dtype)) * g)
-            chosen = choose(utility, k, _random.fused_key(_random.named(words, f"ties {leaf.path}")))
+        for leaf, w, g in zip(selection.plan.leaves, weights, grads, strict=True):
+            k, w = jnp.clip(jnp.asarray(rates[leaf.rate], jnp.float32), 0, 1), w.astype(at_least_float32(w.dtype))
+            utility = jnp.abs(w if g is None else w * g.astype(w.dtype))
+            chosen = choose(utility, k, wrap_words(named(words, f"ties {leaf.path}")))
             masks.append(chosen & jnp.isfinite(utility.mean()))  # A gradient that overflowed ranks nothing.
         return masks
 
-    rates = [rate_of(leaf, draw.values, draw.epoch) for leaf in leaves]
-    masks = automatic(select, (draw.old, grads, rates, _random.key_words(draw.key)), like=list(draw.old))
-    return Outcome(masks, draw.fresh())
+    masks = with_auto_axes(select, (weights, grads, selection.rates, key_words(key)), like=weights)
+    return masks, selection.fresh(weights, key), state
 
 
 def _below_threshold(utility: jax.Array, k: jax.Array, key: jax.Array) -> jax.Array:
     mean = utility.mean(tuple(range(k.ndim, utility.ndim)), keepdims=True)
-    k = _random.lined_up(k, utility.shape)
+    k = lined_up(k, utility.shape).astype(utility.dtype)
     return (utility <= k * mean) & (k > 0) & (mean > 0)
 
 
@@ -144,6 +168,14 @@ def _lowest_fraction(utility: jax.Array, k: jax.Array, key: jax.Array) -> jax.Ar
     tie_key, rounding_key = jax.random.split(key)
     order = jnp.lexsort((jax.random.bits(tie_key, rows.shape, jnp.uint32), rows))
     whole, part = jnp.divmod(k * rows.shape[1], 1)
-    count = whole.astype(order.dtype) + (jax.random.uniform(rounding_key, k.shape, jnp.float32) < part)
-    taken = (jnp.arange(rows.shape[1]) < count) | (k >= 1)
+    count = whole.astype(order.dtype) + (jax.random.uniform(rounding_key, k.shape, jnp.float32) < part).astype(
+        order.dtype
+    )
+    taken = (jnp.arange(rows.shape[1], dtype=order.dtype)[None] < count) | (k >= 1)
     return jnp.put_along_axis(jnp.zeros_like(taken), order, taken, 1, inplace=False).reshape(utility.shape)
+
+
+_RULES = {
+    "threshold": functools.partial(_reinitialise, _below_threshold),
+    "fraction": functools.partial(_reinitialise, _lowest_fraction),
+}

@@ -1,6 +1,5 @@
 """What ReDo and continual backprop share: how active units are, and recycling some of them."""
 
-import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,18 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from wr_jax._arguments import number
-from wr_jax._link import WeightsResetState
-from wr_jax._rule import Draw, Outcome
-from wr_jax._sharding import automatic, refuse_shards
-from wr_jax._watch import Watch
+from wr_jax._draw.values import Selection
+from wr_jax._sharding import allow_transfers, refuse_shards, with_auto_axes
+from wr_jax.methods._options import number
 from wr_jax.methods._wiring import Layer, Wiring, find_layers
 
 ByLayer = dict[str, jax.Array]
 
 
 class UnitsState(NamedTuple):
-    """The state of `redo` and `continual_backprop`. The first five fields are those of `wr.WeightsResetState`.
+    """The `method` in the state of `redo` and `continual_backprop`.
 
     Attributes:
         dormant: Each layer's share of dormant units. For `redo`, those that it last recycled; for
@@ -27,19 +24,22 @@ class UnitsState(NamedTuple):
         usage: The `Usage` of `continual_backprop`.
     """
 
-    epoch: jax.Array
-    step: jax.Array
-    rng: jax.Array
-    stored: Any
-    watch: Watch
     dormant: ByLayer
     usage: Any
 
 
+@allow_transfers
 def dormant_share(params: Any, wiring: Wiring, activations: Mapping[str, Any], *, tau: float = 0.0) -> ByLayer:
     """Each layer's share of units whose mean absolute activation is at most `tau` times the layer's.
 
-    The arguments are those of `apply_redo`.
+    Args:
+        params: As for `apply_redo`.
+        wiring: As for `apply_redo`.
+        activations: As for `apply_redo`.
+        tau: As for `apply_redo`.
+
+    Returns:
+        The shares, under the layers' paths.
 
     Examples:
         >>> params = {"hidden": {"kernel": jnp.ones((3, 4))}, "head": {"kernel": jnp.ones((4, 1))}}
@@ -50,9 +50,9 @@ def dormant_share(params: Any, wiring: Wiring, activations: Mapping[str, Any], *
     return _dormant_share(layers, pick_activations(layers, activations), number("tau", tau))
 
 
-def units_state(state: WeightsResetState, wiring: Wiring, usage: Any = None) -> UnitsState:
+def units_state(wiring: Wiring, usage: Any = None) -> UnitsState:
     """The state before the first update."""
-    return UnitsState(*state, {name: jnp.zeros((), jnp.float32) for name in wiring}, usage)
+    return UnitsState({name: jnp.zeros((), jnp.float32) for name in wiring}, usage)
 
 
 def pick_activations(layers: Sequence[Layer], activations: Any) -> ByLayer:
@@ -78,7 +78,7 @@ def activity(layers: Sequence[Layer], activations: ByLayer) -> ByLayer:
     def mean(layer: Layer, x: jax.Array) -> jax.Array:
         return jnp.abs(jnp.moveaxis(x, layer.axis, -1)).astype(jnp.float32).reshape(-1, layer.units).mean(0)
 
-    return automatic(lambda given: {layer.name: mean(layer, given[layer.name]) for layer in layers}, activations)
+    return with_auto_axes(lambda given: {layer.name: mean(layer, given[layer.name]) for layer in layers}, activations)
 
 
 def dormant(means: ByLayer, tau: Any) -> ByLayer:
@@ -88,31 +88,40 @@ def dormant(means: ByLayer, tau: Any) -> ByLayer:
 
 def shares(chosen: ByLayer) -> ByLayer:
     """Each layer's share of chosen units."""
-    return {name: units.mean(dtype=jnp.float32) for name, units in chosen.items()}
+    return {name: units.astype(jnp.float32).mean() for name, units in chosen.items()}
 
 
-def recycle(layers: Sequence[Layer], chosen: ByLayer, draw: Draw, notes: Mapping[str, Any]) -> Outcome:
+def recycle(layers: Sequence[Layer], chosen: ByLayer, selection: Selection, weights: Any, key: Any) -> tuple[Any, Any]:
     """The chosen units get fresh incoming weights, a bias of zero, and outgoing weights of zero."""
-    refuse_shards(draw.plan.by_path(draw.old))
+    if selection.trainable is not None:
+        # Half a recycling would change the output. A reader that is idle, as a later task's head is, stops nothing.
+        trains = selection.plan.by_path(selection.trainable)
+        chosen = {
+            layer.name: chosen[layer.name]
+            & trains[layer.own[0].leaf.path]
+            & jnp.stack([trains[leaf.path] for leaf, _ in layer.outgoing]).any()
+            for layer in layers
+        }
+    refuse_shards(selection.plan.by_path(weights))
 
     def spread(arrays: Any) -> list[list[jax.Array]]:
         old, chosen = arrays
         sides = []
         for side in map(operator.attrgetter, ("own", "outgoing")):
-            masks = draw.plan.by_path([jnp.zeros_like(w, bool) for w in old])
+            masks = selection.plan.by_path([jnp.zeros_like(w, bool) for w in old])
             for layer in layers:
                 for leaf, run in side(layer):
                     view = masks[leaf.path].reshape(-1, layer.units, run)
-                    masks[leaf.path] = (view | chosen[layer.name][:, None]).reshape(leaf.shape)
+                    masks[leaf.path] = (view | chosen[layer.name][None, :, None]).reshape(leaf.shape)
             sides.append(list(masks.values()))
         return sides
 
-    own, cut = automatic(spread, (draw.old, chosen), like=[list(draw.old)] * 2)
+    own, cut = with_auto_axes(spread, (weights, chosen), like=[list(weights)] * 2)
     # A weight from one recycled unit to another is cut.
-    new = [jnp.where(mask, 0, xi) for mask, xi in zip(cut, draw.fresh(), strict=True)]
-    return Outcome([a | b for a, b in zip(own, cut, strict=True)], new, notes)
+    new = [jnp.where(mask, 0, xi) for mask, xi in zip(cut, selection.fresh(weights, key), strict=True)]
+    return [a | b for a, b in zip(own, cut, strict=True)], new
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _dormant_share(layers: Sequence[Layer], activations: ByLayer, tau: Any) -> ByLayer:
     return shares(dormant(activity(layers, activations), tau))

@@ -7,11 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from wr_jax._plan import ZEROS, Leaf, Plan
-from wr_jax._roles import is_bias, is_kernel
-from wr_jax._selection import closest
-from wr_jax._settings import NO_INITIALIZERS, Initializers, Settings, Values
+import jax
 
+from wr_jax._select.paths import closest
+from wr_jax._select.plan import Leaf, Plan
+from wr_jax._select.roles import is_bias
+from wr_jax._settings import NO_INITIALIZERS, Initializers, Settings
+
+_KERNELS = ("kernel", "w", "weight")
 Wiring = Mapping[str, str | Sequence[str]]
 
 
@@ -22,7 +25,9 @@ class Piece(NamedTuple):
     run: int
 
 
-class Layer(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layer:
     """A layer whose units may be recycled.
 
     Attributes:
@@ -45,12 +50,17 @@ def find_layers(params: Any, wiring: Wiring) -> tuple[Layer, ...]:
     return _find_layers(_everything(params), checked(wiring))
 
 
-def plan_units(params: Any, wiring: Wiring, initializers: Initializers) -> tuple[Plan, Values, list[Any]]:
-    """As `Settings.plan`, for every leaf that recycling can change. Only incoming weights need an initializer."""
-    layers = find_layers(params, wiring)
-    rates = {path: 1.0 for layer in layers for path in layer.drawn}
-    drawn, values, flat = Settings(rates, initializers, scheduled=False).plan(params)
-    return _with_zeros(drawn, _everything(params), layers), values, flat
+class UnitSettings(Settings):
+    """Selects every leaf that recycling can change. Only incoming weights need an initializer."""
+
+    def __init__(self, wiring: Wiring, initializers: Initializers) -> None:
+        super().__init__(1.0, initializers)
+        self._wiring, self._given = dict(checked(wiring)), initializers
+
+    def plan(self, params: Any) -> tuple[Plan, list[Any]]:
+        layers = find_layers(params, self._wiring)
+        drawn, flat = Settings({path: 1.0 for layer in layers for path in layer.drawn}, self._given).plan(params)
+        return _with_zeros(drawn, _everything(params), layers), flat
 
 
 def checked(wiring: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -67,14 +77,14 @@ def checked(wiring: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
 
 
 def _everything(params: Any) -> Plan:
-    return Settings(1.0, NO_INITIALIZERS, scheduled=False).plan(params)[0]
+    return Settings(1.0, NO_INITIALIZERS).plan(params)[0]
 
 
 @functools.lru_cache(maxsize=64)
 def _with_zeros(drawn: Plan, everything: Plan, layers: tuple[Layer, ...]) -> Plan:
     paths = {piece.leaf.path for layer in layers for piece in (*layer.own, *layer.outgoing)}
-    leaves = {leaf.path: leaf._replace(source=ZEROS) for leaf in everything.leaves if leaf.path in paths}
-    leaves |= {leaf.path: leaf for leaf in drawn.leaves}
+    leaves = {leaf.path: leaf for leaf in everything.leaves if leaf.path in paths}
+    leaves |= {leaf.path: leaf._replace(rate=0) for leaf in drawn.leaves}
     return dataclasses.replace(drawn, leaves=tuple(leaves.values()))
 
 
@@ -140,7 +150,7 @@ def _split(everything: Plan, layer: str) -> tuple[Leaf | None, list[Leaf]]:
     if not leaves:
         layers = list(dict.fromkeys(leaf.path.rpartition("/")[0] for leaf in everything.leaves))
         raise ValueError(f"`wiring` names {layer!r}, which is not the whole path of a layer. {closest(layer, layers)}")
-    kernel = next((leaf for leaf in leaves if is_kernel(leaf.path) and len(leaf.shape) > 1), None)
+    kernel = next((leaf for leaf in leaves if leaf.path.rpartition("/")[2] in _KERNELS and len(leaf.shape) > 1), None)
     if kernel and any(
         is_bias(leaf.path) and leaf.shape == kernel.shape and math.prod(leaf.shape) > max(leaf.shape) for leaf in leaves
     ):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wr_jax._files import write_json
+from wr_jax.files import write_json
 from wr_jax.search._result import Setting, Trial
 
 _FORMAT = 1

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
-from wr_jax._files import atomic, remove_partials, write_json
 from wr_jax.experiments.console import progress_bar
+from wr_jax.files import atomic, remove_partials, write_json
 
 
 class Decoded(NamedTuple):

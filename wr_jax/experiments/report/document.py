@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from wr_jax._files import atomic, write_text
+from wr_jax.files import atomic, write_text
 
 Cell = str | int | float | None
 

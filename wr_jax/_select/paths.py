@@ -1,4 +1,4 @@
-"""Paths of leaves, and which pattern takes which path."""
+"""The leaves of a tree: their paths, which of them are weights, and which pattern takes which path."""
 
 import collections
 import difflib
@@ -8,8 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 WHOLE_TREE = "**"
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def paths_of(tree: Any) -> list[str]:
@@ -20,17 +23,46 @@ def paths_of(tree: Any) -> list[str]:
         for depth, key in enumerate(keypath):
             children[keypath[:depth]].add(key)
 
-    def unboxed(keypath: Any) -> Any:
+    paths = []
+    for keypath in keypaths:
         # `nnx.Variable` and `nn.Partitioned` hold their array in a lone attribute `value`.
-        boxed = keypath and children[keypath[:-1]] == {jax.tree_util.GetAttrKey("value")}
-        return unboxed(keypath[:-1]) if boxed else keypath
-
-    return [jax.tree_util.keystr(unboxed(keypath), simple=True, separator="/") for keypath in keypaths]
+        while keypath and children[keypath[:-1]] == {jax.tree_util.GetAttrKey("value")}:
+            keypath = keypath[:-1]
+        paths.append(jax.tree_util.keystr(keypath, simple=True, separator="/"))
+    return paths
 
 
 def by_path(tree: Any) -> dict[str, Any]:
     """Each leaf, under its path."""
     return dict(zip(paths_of(tree), jax.tree.leaves(tree), strict=True))
+
+
+def weights_by_path(tree: Any) -> dict[str, Any]:
+    """The leaves that may be weights, under their paths."""
+    return {path: leaf for path, leaf in by_path(tree).items() if is_weight(leaf) or type(leaf) is float}
+
+
+def with_leaves(tree: Any, leaves: Mapping[Any, Any]) -> Any:
+    """`tree` with some leaves replaced, each given under its position in `jax.tree.leaves(tree)`."""
+    flat, treedef = jax.tree.flatten(tree)
+    return treedef.unflatten([leaves.get(at, leaf) for at, leaf in enumerate(flat)])
+
+
+def is_weight(leaf: Any) -> bool:
+    """Whether a leaf is a floating-point array, real or abstract."""
+    return isinstance(leaf, ARRAY_TYPES) and _is_inexact(leaf.dtype)
+
+
+def outside_equinox(treedef: Any) -> set[int]:
+    """The positions of the leaves where a Python number is data, as it is to `jit` and optax.
+
+    In an Equinox module it is a setting, such as a dropout rate, and must stay a Python number.
+    """
+
+    def is_module(node: Any) -> bool:
+        return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
+
+    return {at for at in jax.tree.leaves(treedef.unflatten(range(treedef.num_leaves)), is_module) if type(at) is int}
 
 
 def by_pattern(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -42,11 +74,11 @@ def by_pattern(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from by_pattern(value, f"{prefix}{key}/")
 
 
-def assign(argument: str, patterns: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
+def assign(argument: str, patterns: Sequence[str], paths: Sequence[str], what: str = "parameter") -> list[list[int]]:
     """For each path, the indices of the patterns that match it best: none, one, or several that tie.
 
-    The deeper match wins, then the one with more literal segments. `argument` names the patterns in the
-    error for one that matches nothing.
+    The deeper match wins, then the one with more literal segments. The error for a pattern that matches
+    nothing calls the patterns `argument`, and the paths `what`.
     """
     ranks: list[dict[int, tuple[int, int]]] = [{} for _ in paths]
     by_root = collections.defaultdict(list)
@@ -58,10 +90,10 @@ def assign(argument: str, patterns: Sequence[str], paths: Sequence[str]) -> list
         candidates = range(len(paths)) if "*" in segments[0] else by_root[segments[0]]
         depths = {at: depth for at in candidates if (depth := _depth(pattern, paths[at])) is not None}
         if not depths:
-            raise ValueError(f"`{argument}` pattern {pattern!r} matches no parameter. {closest(pattern, paths)}")
+            raise ValueError(f"`{argument}` pattern {pattern!r} matches no {what}. {closest(pattern, paths)}")
         for at, depth in depths.items():
             ranks[at][index] = (depth, literals)
-    return [sorted((i for i in rank if rank[i] == max(rank.values())), key=patterns.__getitem__) for rank in ranks]
+    return [sorted([i for i in rank if rank[i] == max(rank.values())], key=patterns.__getitem__) for rank in ranks]
 
 
 def closest(wanted: str, paths: Sequence[str]) -> str:
@@ -93,3 +125,8 @@ def _regex(pattern: str) -> re.Pattern[str]:
         return "[^/]*".join(map(re.escape, re.split(r"\*+", segment))) + "/"
 
     return re.compile("".join(map(translate, pattern.split("/"))))
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)

@@ -41,11 +41,9 @@ def counters(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """The high and low words of each element's row-major index. Any shard can compute its own."""
 
     def index(dtype: type[np.unsignedinteger]) -> jax.Array:
-        total = jnp.zeros(shape, dtype)
-        for axis, length in enumerate(shape):
-            if length > 1:
-                total += jax.lax.broadcasted_iota(dtype, shape, axis) * dtype(math.prod(shape[axis + 1 :]))
-        return total
+        strides = {axis: dtype(math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape) if length > 1}
+        parts = (jax.lax.broadcasted_iota(dtype, shape, axis) * stride for axis, stride in strides.items())
+        return sum(parts, jnp.zeros(shape, dtype))
 
     if math.prod(shape) <= 2**32:
         return jnp.zeros(shape, jnp.uint32), index(np.uint32)
@@ -72,8 +70,27 @@ _FUSED: Any = define_prng_impl(
 )
 
 
-def fused_key(words: jax.Array) -> jax.Array:
-    """A key for `jax.random` that draws what a Threefry key would, without temporaries."""
+def fused_key(rng: jax.Array) -> jax.Array:
+    """A key for `jax.random` whose draws fuse into the pass that uses them, as those of a reset do.
+
+    On a CPU that makes initialisation and dropout faster, with no temporary arrays. `jax.random.poisson` refuses it.
+
+    Args:
+        rng: One key.
+
+    Returns:
+        A key that draws the values that `rng` would, if `rng` is of JAX's default kind.
+
+    Examples:
+        >>> key = jax.random.key(0)
+        >>> print(jax.random.uniform(fused_key(key)) == jax.random.uniform(key))
+        True
+    """
+    return wrap_words(key_words(rng))
+
+
+def wrap_words(words: jax.Array) -> jax.Array:
+    """`fused_key`, from a key's two words."""
     return jax.random.wrap_key_data(words, impl=_FUSED)
 
 

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done."""
+"""Writes that a kill cannot leave half done, for the files of the search and the command."""
 
 import contextlib
 import json

@@ -8,13 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from wr_jax._by_value import ByValue
-from wr_jax._selection import by_path
+from wr_jax._select.paths import weights_by_path
+from wr_jax._sharding import allow_transfers
 
 Axes = int | Sequence[int]
-ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 # The quantile of a normal cut at 2 sigma and rescaled to variance 1 is x P(s) / Q(s), where x is uniform on
 # [-1, 1] and s = 1 - x**2. A minimax fit, highest power first. Its error is under 4e-6, and it stays inside
@@ -26,7 +24,7 @@ _Q = (8.41360261, 23.4419487, 10.459051, 1.0)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class ScaledNormal:
-    """A normal cut at 2 sigma, with He's or Glorot's variance."""
+    """What `he_normal` and `glorot_normal` return: a normal cut at 2 sigma, called as `init(key, shape, dtype)`."""
 
     name: str
     in_axis: tuple[int, ...]
@@ -48,7 +46,7 @@ class ScaledNormal:
         if shape is None:
             raise TypeError(
                 f"{self} was called without a shape. `optax.inject_hyperparams` takes any callable for a "
-                "schedule: wrap only the optimizer in it, and chain the link after that."
+                "schedule: wrap only the optimizer in it, and chain the reset after that."
             )
         if jnp.dtype(dtype).itemsize > 4:  # The fit has float32's precision, and is real.
             unit = jax.nn.initializers.variance_scaling(1, "fan_in", "truncated_normal", (), ())
@@ -65,11 +63,8 @@ class ScaledNormal:
         return f"{self.name}({', '.join(options)})"
 
 
-def _horner(coefficients: Sequence[float], x: jax.Array) -> Any:
-    total = coefficients[0]
-    for coefficient in coefficients[1:]:
-        total = total * x + coefficient
-    return total
+def _horner(coefficients: Sequence[Any], x: jax.Array) -> Any:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
 def _scaled_normal(name: str, *axes: Axes) -> ScaledNormal:
@@ -81,6 +76,14 @@ def he_normal(in_axis: Axes = -2, out_axis: Axes = -1, batch_axis: Axes = ()) ->
 
     The variance is `2 / fan_in`. On a 1-D shape both fans are its length, as in Keras.
 
+    Args:
+        in_axis: The axis or axes of a kernel's inputs.
+        out_axis: Those of its outputs.
+        batch_axis: Those that count independent layers.
+
+    Returns:
+        An initializer, `init(key, shape, dtype)`. Its method `std(shape)` gives its spread.
+
     Examples:
         >>> he_normal()(jax.random.key(0), (200, 3)).shape
         (200, 3)
@@ -91,54 +94,109 @@ def he_normal(in_axis: Axes = -2, out_axis: Axes = -1, batch_axis: Axes = ()) ->
 
 
 def glorot_normal(in_axis: Axes = -2, out_axis: Axes = -1, batch_axis: Axes = ()) -> ScaledNormal:
-    """Glorot's initializer: as `he_normal`, with variance `2 / (fan_in + fan_out)`."""
+    """Glorot's initializer: the distribution and options of `jax.nn.initializers.glorot_normal`, drawn faster.
+
+    The variance is `2 / (fan_in + fan_out)`.
+
+    Args:
+        in_axis: As for `he_normal`.
+        out_axis: As for `he_normal`.
+        batch_axis: As for `he_normal`.
+
+    Returns:
+        An initializer, as `he_normal` does.
+
+    Examples:
+        >>> glorot_normal().std((150, 50))
+        0.1
+    """
     return _scaled_normal("glorot_normal", in_axis, out_axis, batch_axis)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
+class JaxInitializer:
+    """One of `jax.nn.initializers`, equal to any other with the same options, so that it need not be traced anew."""
+
+    fn: Callable[..., Any] = dataclasses.field(compare=False)
+    options: tuple[Any, ...]
+
+    def __call__(self, *arguments: Any) -> jax.Array:
+        return self.fn(*arguments)
+
+
+def by_value(fn: Any) -> JaxInitializer | None:
+    """`fn` as a `JaxInitializer`, if it is JAX's own and its options cannot change."""
+    if (
+        getattr(fn, "__globals__", None) is jax.nn.initializers.zeros.__globals__
+        and fn.__code__.co_varnames[0] == "key"
+    ):
+        cells = [cell.cell_contents for cell in fn.__closure__ or ()]
+        options = [option for cell in cells for option in (cell if type(cell) is tuple else [cell])]
+        if all(isinstance(option, str | int | float | type | None) for option in options):
+            return JaxInitializer(fn, (fn.__code__, fn.__defaults__, *cells))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
 class FromInit:
-    """A model's own `fn(key) -> params`."""
+    """What `from_init` returns."""
 
-    init: ByValue
-
-    def __repr__(self) -> str:
-        return "from_init"
+    fn: Callable[[jax.Array], Any]
 
 
 def from_init(fn: Callable[[jax.Array], Any]) -> FromInit:
     """Takes fresh values from the model's own initialisation, which is right for any architecture.
 
-    Layers that are not selected are never computed. Make this once: each new `lambda` compiles anew.
+    Layers that are not selected are never computed. Outside `jit`, each reset traces `fn` again, and so sees any
+    change to the model. To save that time, pass `jax.jit(fn)`.
 
     Args:
         fn: Maps a key to a tree with the paths of `params`, such as
             `lambda key: model.init(key, x)["params"]`.
+
+    Returns:
+        A value for `initializers`.
+
+    Examples:
+        >>> from wr_jax import reset
+        >>> fresh = from_init(lambda key: {"gain": jnp.ones(2), "w": jax.random.normal(key, (2, 2))})
+        >>> print(reset({"gain": jnp.zeros(2), "w": jnp.zeros((2, 2))}, jax.random.key(0), 1.0, fresh)["gain"])
+        [1. 1.]
     """
     if not callable(fn):
         raise TypeError(
             f"`from_init` takes a function from a key to parameters, not {type(fn).__name__}. "
             "For a tree of values use `from_params`."
         )
-    return FromInit(ByValue(fn))
+    return FromInit(fn)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class FromParams:
-    """Stored arrays. Only their paths are static, so `jit` takes the values as arguments."""
+    """What `from_params` returns: arrays by path, which `jit` takes as arguments."""
 
-    arrays: tuple[Any, ...]
-    paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-
-    def __repr__(self) -> str:
-        return "from_params"
+    arrays: dict[str, Any] = dataclasses.field(repr=False)
 
 
+@allow_transfers
 def from_params(tree: Any) -> FromParams:
     """Takes fresh values from a stored tree, such as the initial or the pretrained weights.
 
-    The arrays are copied, so training may donate the originals. The tree needs only the selected layers.
+    The arrays are copied, so training may donate the originals.
+
+    Args:
+        tree: Arrays at the paths of `params`. It needs only the selected layers.
+
+    Returns:
+        A value for `initializers`.
+
+    Examples:
+        >>> from wr_jax import reset
+        >>> pretrained = from_params({"w": jnp.array([1.0, 2.0])})
+        >>> print(reset({"w": jnp.zeros(2)}, jax.random.key(0), 1.0, pretrained)["w"])
+        [1. 2.]
     """
     found = weights_by_path(tree)
     if not found:
@@ -146,20 +204,4 @@ def from_params(tree: Any) -> FromParams:
             f"`from_params` takes a tree of floating-point arrays, and this {type(tree).__name__} holds none. "
             "For a function use `from_init`."
         )
-    copies = (x if isinstance(x, jax.ShapeDtypeStruct) else jnp.copy(x) for x in found.values())
-    return FromParams(tuple(copies), tuple(found))
-
-
-def weights_by_path(tree: Any) -> dict[str, Any]:
-    """The leaves that are weights, under their paths."""
-    return {path: leaf for path, leaf in by_path(tree).items() if is_weight(leaf)}
-
-
-def is_weight(leaf: Any) -> bool:
-    """Whether a leaf is a floating-point array, real or abstract. No other leaf is ever reset."""
-    return isinstance(leaf, ARRAY_TYPES) and _is_inexact(leaf.dtype)
-
-
-@functools.cache
-def _is_inexact(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.inexact)
+    return FromParams({path: x if type(x) is jax.ShapeDtypeStruct else jnp.copy(x) for path, x in found.items()})

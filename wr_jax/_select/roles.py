@@ -2,18 +2,12 @@
 
 from collections.abc import Mapping
 
-_KERNELS = ("kernel", "w")
 _BIASES = ("bias", "b", "offset")
 
 
 def is_bias(path: str) -> bool:
     """Whether one initializer for a whole layer leaves this leaf zero."""
     return path.rpartition("/")[2] in _BIASES
-
-
-def is_kernel(path: str) -> bool:
-    """Whether this leaf is named as a dense or convolutional layer's matrix."""
-    return path.rpartition("/")[2] in (*_KERNELS, "weight")
 
 
 def why_not_a_kernel(path: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
@@ -24,7 +18,7 @@ def why_not_a_kernel(path: str, shapes: Mapping[str, tuple[int, ...]]) -> str | 
         return "it holds batch statistics"
     if name in ("scale", "gamma"):
         return "it is a norm's scale, which may start at one or at zero"
-    if name not in _KERNELS and ("emb" in name.lower() or "embed" in layer.lower() or name in ("wte", "wpe")):
+    if name not in ("kernel", "w") and ("emb" in name.lower() or "embed" in layer.lower() or name in ("wte", "wpe")):
         return "it is an embedding, whose spread does not follow from its shape"
     if name == "weight" or name.startswith("weight_"):
         return "a leaf named `weight` is usually laid out (out, in), the reverse of JAX's default"

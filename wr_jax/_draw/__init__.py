@@ -1,0 +1,1 @@
+"""What a reset draws: masks, and fresh values from initializers."""

@@ -1,0 +1,71 @@
+"""Users' functions, traced into values that `jit` can take as arguments.
+
+A cache keyed on a function goes stale when the function reads something that has changed since, and keeps all that
+it refers to alive. So we trace the function on each call, and key the compilation on what it computes.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import eval_jaxpr
+from jax.extend.core import Jaxpr, Literal
+from jax.interpreters.partial_eval import convert_constvars_jaxpr, dce_jaxpr
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A jaxpr that equals any other that computes the same. `reads` says which arguments it needs."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    structure: Hashable
+    reads: tuple[bool, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function from arrays to a list of arrays. `consts` are the arrays and tracers that it closed over."""
+
+    code: Code
+    consts: list[Any]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        inputs = itertools.compress(args, self.code.reads)
+        return [jnp.asarray(x) for x in eval_jaxpr(self.code.jaxpr, (), *self.consts, *inputs)]
+
+
+def trace(fn: Callable[..., list[Any]], *args: Any) -> Program:
+    """`fn` as it is now, without the work that its results do not need."""
+    closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)  # A new function, whose trace JAX has not cached.
+    jaxpr, used = dce_jaxpr(convert_constvars_jaxpr(open_jaxpr(closed)), [True] * len(closed.out_avals))
+    code = Code(jaxpr, _structure(jaxpr), tuple(used[len(closed.consts) :]))
+    return Program(code, list(itertools.compress(closed.consts, used)))
+
+
+def open_jaxpr(jaxpr: Any) -> Any:
+    """JAX 0.10 wraps a jaxpr that has constants in a class of its own."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def _structure(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_structure, value))
+    if not hasattr(value, "eqns"):
+        return value
+    jaxpr, numbers = open_jaxpr(value), {}
+
+    def name(x: Any) -> Hashable:
+        return x.aval, np.asarray(x.val).tobytes() if type(x) is Literal else numbers.setdefault(x, len(numbers))
+
+    parts: list[Hashable] = [*map(id, getattr(value, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
+    for equation in jaxpr.eqns:
+        # A custom derivative is a new closure in each trace, and has no part in the values.
+        params = equation.params["call_jaxpr"] if "call_jaxpr" in equation.params else tuple(equation.params.items())
+        parts.append((equation.primitive, _structure(params), *map(name, [*equation.invars, *equation.outvars])))
+    return *parts, *map(name, jaxpr.outvars)

@@ -1,0 +1,67 @@
+"""Masks and fresh values for the selected leaves. They are drawn under `jit`, where they fuse into their use."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from wr_jax._draw.program import Program
+from wr_jax._draw.random import bernoulli, key_words, named, wrap_words
+from wr_jax._select.plan import Plan
+from wr_jax._sharding import refuse_shards, with_auto_axes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The selected leaves, with their rates and initializers.
+
+    Attributes:
+        rates: One for each pattern. A leaf's is `rates[leaf.rate]`.
+        sources: For each initializer's place, the initializer, its traced form, or its leaves' stored arrays.
+        trainable: For each leaf, False if it is frozen. None if that is not known.
+    """
+
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    rates: list[Any]
+    sources: dict[int, Any]
+    trainable: Any = None
+
+    def masks(self, weights: Sequence[Any], key: jax.Array) -> list[Any]:
+        """Each weight, with the probability of its rate: `m` in Equation 1."""
+        refuse_shards(self.plan.by_path(weights))
+
+        def draw(arrays: Any) -> list[Any]:
+            _, words, rates = arrays
+            return [bernoulli(named(words, leaf.path), rates[leaf.rate], leaf.shape) for leaf in self.plan.leaves]
+
+        return with_auto_axes(draw, (weights, key_words(key), self.rates), like=list(weights))
+
+    def fresh(self, weights: Sequence[Any], key: jax.Array) -> list[Any]:
+        """A new value for each weight, with its leaf's dtype and sharding: `xi` in Equation 1."""
+        words, old, fresh = key_words(key), self.plan.by_path(weights), {}
+        for at, leaves in self.plan.by_initializer.items():
+            like = [old[leaf.path] for leaf in leaves]
+            arrays = self.sources[at], [named(words, leaf.stream) for leaf in leaves], like
+            values = _draw(arrays) if is_placed(self.sources[at]) else with_auto_axes(_draw, arrays, like=like)
+            fresh |= zip(leaves, values, strict=True)
+        return [fresh[leaf].astype(old[leaf.path].dtype) for leaf in self.plan.leaves]
+
+
+def _draw(arrays: Any) -> list[Any]:
+    source, streams, weights = arrays
+    if isinstance(source, Program | list):
+        return source if isinstance(source, list) else source(*streams)
+    return [source(wrap_words(s), w.shape, at_least_float32(w.dtype)) for s, w in zip(streams, weights, strict=True)]
+
+
+def is_placed(source: Any) -> bool:
+    """Whether this is the program of a model that shards its own arrays, along explicit axes."""
+    return type(source) is Program and any(any(var.aval.sharding.spec) for var in source.code.jaxpr.outvars)
+
+
+def at_least_float32(dtype: Any) -> Any:
+    """The dtype to compute in. Drawn in bfloat16 itself, He's initializer has only 128 distinct values."""
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)

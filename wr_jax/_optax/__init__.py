@@ -1,0 +1,1 @@
+"""Resets as optax transformations, and restarts of the optimizer."""

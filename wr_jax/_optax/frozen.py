@@ -1,0 +1,53 @@
+"""Tells frozen leaves from those that train, with no work between resets.
+
+A frozen leaf that was redrawn would never recover. One that merely has no gradient yet is still fresh. So a leaf that
+training has never moved is best left alone, whatever the reason.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from wr_jax._sharding import with_auto_axes
+from wr_jax._timing import when
+
+
+def track_movement(checksums: Any, moved: Any, due: Any, weights: Any, updates: Any, others: Sequence[Any]) -> Any:
+    """Takes checksums at the first update, and compares them when a reset is due. Returns the first two arguments.
+
+    Args:
+        checksums: One for each selected leaf, and a last one for all the others. Zeros until they are taken.
+        moved: For each of those, whether it has been seen to move.
+        due: Whether this update resets.
+        weights: The selected leaves.
+        updates: Their updates.
+        others: The other weights.
+    """
+    others = [w for w in others if not jax.typeof(w).manual_axis_type.varying]  # Shards would not agree.
+    arrays = due, weights, updates, others
+    is_needed = (checksums == 0).any() | (due & ~moved[:-1].all())
+    return when(is_needed, lambda carry: _compare(*carry, *arrays), (checksums, moved))
+
+
+@jax.jit
+def _compare(*arrays: Any) -> Any:
+    def compare(arrays: Any) -> Any:
+        first, moved, due, weights, updates, others = jax.lax.stop_gradient(arrays)
+        now = jnp.stack([*map(_checksum, weights), sum(map(_checksum, others), jnp.uint32(0))]) | 1
+        first = jnp.where(first == 0, now, first)
+        moved |= (now != first) | jnp.stack([*[jnp.any(u != 0) for u in updates], jnp.bool_(False)])
+        # While nothing has moved, a reset takes every leaf. That is not training, so begin again after it.
+        return jnp.where(due & ~moved.any(), 0, first), moved
+
+    return with_auto_axes(compare, arrays)
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    values = (jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array).astype(jnp.float32)
+    # Adding an update of zero turns -0.0 into 0.0.
+    bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
+    for _ in range(2):  # Mixed, so that steps up and down do not cancel.
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x45D9F3B)
+    return bits.sum(dtype=jnp.uint32)

@@ -1,0 +1,1 @@
+"""Which weights a reset takes: paths, patterns and rates."""
