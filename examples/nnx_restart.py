@@ -21,9 +21,9 @@ class Classifier(nnx.Module):
 
 
 fresh = wr.from_init(lambda key: nnx.state(Classifier(nnx.Rngs(key)), nnx.Param))
-link = wr.weights_reset({"head": 0.5}, fresh, rng=jax.random.key(1), steps_per_epoch=40)
+reset = wr.weights_reset({"head": 0.5}, fresh, rng=jax.random.key(1), steps_per_epoch=40)
 model = Classifier(nnx.Rngs(0))
-optimizer = nnx.Optimizer(model, wr.with_restart(optax.adam(1e-2), link), wrt=nnx.Param)
+optimizer = nnx.Optimizer(model, wr.with_restart(optax.adam(1e-2), reset), wrt=nnx.Param)
 
 
 @nnx.jit

@@ -85,6 +85,10 @@ def strict():
 METHODS = ["shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"]
 
 
+def key_after(epochs):
+    return jax.random.fold_in(KEY, jax.device_put(np.uint32(epochs)))
+
+
 def method_forms(name, params, rates, wiring, init, **extra_options):
     """A method's transformation with 3 steps an epoch, and `pure(params, count, grad=, activations=)`, which is what
     it should do after each update in turn."""
@@ -98,7 +102,7 @@ def method_forms(name, params, rates, wiring, init, **extra_options):
 
     def pure(params, count, *, grad, activations):
         if not timed:
-            key = jax.random.fold_in(KEY, count)
+            key = key_after(count)
             params, usage[0] = apply(params, key, where, init, activations=activations, usage=usage[0], **options)
             return params
         if count == 0 or count % 3:
@@ -108,7 +112,7 @@ def method_forms(name, params, rates, wiring, init, **extra_options):
             "selective_reinit": {"grad": grad},
             "redo": {"activations": activations},
         }.get(name, {})
-        return apply(params, jax.random.fold_in(KEY, count // 3), where, init, **options, **extra)
+        return apply(params, key_after(count // 3), where, init, **options, **extra)
 
     timing = {"steps_per_epoch": 3} if timed else {}
     return getattr(wr.methods, name)(where, init, rng=KEY, **options, **timing, **extra_options), pure

@@ -62,6 +62,17 @@ def test_jitted_models_that_differ_only_in_their_constants_are_told_apart():
         assert wr.reset(W, KEY, 1.0, wr.from_init(jax.jit(lambda key, c=constant: c * 1))).mean() == value
 
 
+def test_constants_that_are_made_anew_in_each_trace_are_not_taken_for_draws():
+    def model(key):
+        return jax.jit(lambda: jnp.asarray(np.arange(3.0, dtype="f4")))()
+
+    wr.reset(jnp.zeros(3), KEY, 1.0, wr.from_init(model))
+    with compilations() as seen:
+        after = wr.reset(np.zeros(3, "f4"), KEY, 1.0, wr.from_init(model))
+
+    assert after.tolist() == [0, 1, 2] and not seen
+
+
 def test_a_new_function_for_the_same_model_compiles_nothing():
     class Block(nn.Module):
         @nn.compact

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from support import HE, KEY, ZEROS, network, run, transformation
 
 import wr_jax as wr
@@ -118,6 +119,7 @@ def test_the_manual_lists_no_other_optimizer():
         (optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(LR, 9000))), 1.0),
         (optax.adamw(optax.warmup_constant_schedule(0, LR, 100), weight_decay=0.1), 1.0),
         (optax.inject_hyperparams(optax.adam)(LR), 1.0),
+        (optax.inject_hyperparams(optax.adam)(LR, b1=optax.linear_schedule(0.95, 0.85, 9000)), 1.0),
         (optax.apply_if_finite(ADAM, 3), 1.0),
         (optax.chain(ADAM, optax.ema(0.9)), 1.0),
         (optax.chain(ADAM, optax.ema(0.9, debias=False)), 1.0),
@@ -204,6 +206,17 @@ def test_restart_finds_the_state_anywhere_and_broadcasts_the_mask():
 
     assert zeros["head"]["kernel"].all() and zeros["head"]["bias"].all() and not zeros["body"]["bias"].any()
     assert np.all(zeros["body"]["kernel"] == columns)
+
+
+def test_the_state_of_an_nnx_optimizer_keeps_its_structure():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, wr.restartable(ADAM), wrt=nnx.Param)
+    optimizer.update(model, nnx.state(model, nnx.Param))
+
+    state = jax.jit(lambda flag, state: wr.when(flag, wr.restart, state))(True, optimizer.opt_state)
+
+    assert jax.tree.structure(state) == jax.tree.structure(optimizer.opt_state)
+    assert not any(mu.any() for mu in jax.tree.leaves(state.optimizer_state[0].mu))
 
 
 def test_only_the_named_layers_pay():

@@ -121,12 +121,12 @@ def test_a_frozen_leaf_is_found_across_devices(shard):
 
 def test_a_restart_by_hand_keeps_the_shardings(shard):
     place, context = shard
-    tx, params = wr.restartable(optax.adam(1e-2)), place(model(KEY))
+    tx, params = wr.restartable(optax.inject_hyperparams(optax.adam)(1e-2)), place(model(KEY))
 
     with context():
         state = tx.update(params, tx.init(params))[1]
         mask = wr.reset(params, KEY, {"a": 0.5}, HE, return_mask=True)[1]
-        after = wr.restart(state, mask).optimizer_state[0].mu
+        after = wr.restart(state, mask).optimizer_state.inner_state[0].mu
 
     assert_same_shardings(mask, params)
     assert_same_shardings(after, params)

@@ -53,6 +53,20 @@ def test_outside_jit_it_copies_and_compiles_nothing():
     assert not seen
 
 
+def test_a_lane_whose_flag_is_false_takes_no_gradient_through_fn():
+    grads = jax.grad(lambda x: jax.vmap(lambda x: wr.when(x > 0, jnp.sqrt, x))(x).sum())
+
+    np.testing.assert_array_equal(jax.jit(grads)(jnp.array([-1.0, 4.0])), [1, 0.25])
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, s: (x.sum(), s), lambda x, s: (x.astype(jnp.bfloat16), s), lambda x, s: (x, "other")]
+)
+def test_a_change_that_a_traced_flag_cannot_select_is_refused(fn):
+    with pytest.raises(TypeError, match=r"same shapes|same dtypes|cannot trace"):
+        jax.jit(lambda flag: wr.when(flag, lambda carry: fn(*carry), (jnp.ones(2), "name"))[0])(True)
+
+
 def test_the_returned_mask_is_that_of_reset_mask():
     params = network() | {"count": jnp.arange(3)}
     expected = wr.reset_mask(params, jax.random.fold_in(KEY, 1), RATES)

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import PRNGKey
 from jax.core import Tracer
 
 from wr_jax._arguments import as_key, check_counter
@@ -40,9 +40,7 @@ def replace(rule: Rule, with_mask: bool, selection: Selection, weights: Any, key
     return after, _sharded_like(weights, masks) if with_mask else None, state
 
 
-def reset(
-    params: Any, rng: chex.PRNGKey, rates: Rates, initializers: Initializers, *, return_mask: bool = False
-) -> Any:
+def reset(params: Any, rng: PRNGKey, rates: Rates, initializers: Initializers, *, return_mask: bool = False) -> Any:
     """Redraws a random share of the selected weights.
 
     Equation 1 of the paper: `w <- w (1 - m) + xi m`, with `m ~ Bernoulli(rate)` and `xi` from the initializer.
@@ -70,12 +68,12 @@ def reset(
         Plusch, Arsenyev-Obraztsov and Kochueva, "The Weights Reset Technique for Deep Neural Networks
         Implicit Regularization", Computation 11(8), 148, 2023.
     """
-    key = as_key(rng)
-    return apply_rule(redraw, Settings(rates, initializers), params, key, return_mask=return_mask)
+    key, settings = as_key(rng), Settings(rates, initializers)
+    return apply_rule(redraw, settings, params, key, return_mask=return_mask)
 
 
 @allow_transfers
-def reset_mask(params: Any, rng: chex.PRNGKey, rates: Rates) -> Any:
+def reset_mask(params: Any, rng: PRNGKey, rates: Rates) -> Any:
     """The weights that `reset` replaces for this `rng`, whatever the initializers.
 
     Args:
@@ -98,7 +96,7 @@ def reset_mask(params: Any, rng: chex.PRNGKey, rates: Rates) -> Any:
 @allow_transfers
 def reset_if_due(
     params: Any,
-    rng: chex.PRNGKey,
+    rng: PRNGKey,
     rates: Rates,
     initializers: Initializers,
     *,
@@ -132,8 +130,7 @@ def reset_if_due(
         >>> [reset_if_due(*args, step=step, steps_per_epoch=2).item() for step in range(5)]
         [1.0, 1.0, 0.0, 1.0, 0.0]
     """
-    key = as_key(rng)
-    clock = make_clock(steps_per_epoch, every, stop_epoch)
+    key, clock = as_key(rng), make_clock(steps_per_epoch, every, stop_epoch)
     if clock.steps_per_epoch is None:
         raise TypeError("`steps_per_epoch` must be a whole number. Where epochs vary in length, use `reset`.")
     check_counter("step", step)

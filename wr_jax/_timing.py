@@ -23,7 +23,8 @@ def when(flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     Args:
         flag: One boolean, traced or not.
         fn: Returns a tree with the structure, shapes and dtypes of `carry`.
-        carry: Any tree. Leaves that JAX cannot trace, such as the functions in an Equinox model, stay as they are.
+        carry: Any tree. Leaves that JAX cannot trace, such as the functions in an Equinox model, must stay as
+            they are. Use the result: changes in place, as to an NNX module, are lost under `jit`.
 
     Returns:
         `fn(carry)` or `carry`.
@@ -42,8 +43,12 @@ def when(flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     old = {at: x for at, x in enumerate(flat) if isinstance(x, ARRAY_TYPES) or (at in data and isinstance(x, Real))}
 
     def branch(arrays: dict[int, Any]) -> dict[int, Any]:
-        new = treedef.flatten_up_to(fn(with_leaves(carry, arrays)))
-        return {at: x if new[at] is x else jnp.where(flag, new[at], x) for at, x in arrays.items()}
+        # A lane that does not follow `fn` takes no gradient through it, not even a NaN.
+        given = {at: jax.lax.select(flag, x, jax.lax.stop_gradient(x)) for at, x in arrays.items()}
+        new = treedef.flatten_up_to(fn(with_leaves(carry, given)))
+        if changed := [x for at, x in enumerate(flat) if at not in old and x != new[at]]:
+            raise TypeError(f"`fn` changed {changed[0]!r}, which JAX cannot trace. Make it an array.")
+        return {at: x if new[at] is given[at] else jax.lax.select(flag, new[at], x) for at, x in arrays.items()}
 
     if isinstance(some := _any_lane(flag), Tracer):
         return with_leaves(carry, jax.lax.cond(some, branch, lambda arrays: arrays, old))

@@ -46,7 +46,7 @@ def test_demo_shows_resets_helping(tmp_path, capsys):
         ("train --data digits --reset dense=1 --tau 0.2", "weights_reset takes no --tau"),
         ("train --data digits --method redo --reset dense=1", "redo takes no --reset"),
         ("train --data digits --method shrink_and_perturb --reset dense=1", "needs --shrink and --perturb"),
-        ("train --data digits --method redo --batch-size 1000", "An epoch is one batch"),
+        ("train --data digits --reset dense=1 --restart --batch-size 1000", "An epoch is one batch"),
         ("search --data digits --layers head", "among conv2d"),
         ("search --data digits --trials 1", "--trials is 1"),
         ("train --data /", "is inside --data"),

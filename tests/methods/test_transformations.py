@@ -214,11 +214,13 @@ def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
 @each_method
 def test_strict_settings_of_jax(name, dtype):
     params, seen = network(dtype), jax.tree.map(lambda x: x.astype(dtype), SEEN)
+    adam = optax.adam(1e-3)  # Its own bias correction needs the standard promotion.
+    adam = adam._replace(update=jax.numpy_dtype_promotion("standard")(adam.update))
     with strict():
-        tx = wr.with_restart(optax.adam(1e-3), transformation(name))
+        reset, pure = method_forms(name, params, RATES, WIRING, HE)
+        tx = wr.with_restart(adam, reset)
         state = jax.jit(tx.init)(params)
         update = jax.jit(lambda state, params, seen: tx.update(params, state, params, activations=seen)[1])
-        pure = method_forms(name, params, RATES, WIRING, HE)[1]
         for count in range(4):
             state = update(state, params, seen)
             after = pure(params, count, grad=params, activations=seen)

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from wr_jax._draw.initializers import FromInit
 from wr_jax._draw.program import Program, trace
@@ -42,7 +41,7 @@ def trace_initializer(init: Any, leaves: Sequence[Leaf], weights: Mapping[str, A
             may_be_fixed = program.consts or not any(program.code.reads)
             again = trace(lambda *words: draw(list(map(wrap, words))), *words) if may_be_fixed else program
         ignores_key = not any(program.code.reads) and "random_bits" in str(program.code.jaxpr)
-        if ignores_key or again.code != program.code or not all(map(_is_same, again.consts, program.consts)):
+        if ignores_key or (again is not program and again.contents() != program.contents()):
             raise ValueError(
                 f"{what} for {leaves[0].path!r} ignores its key, so every reset would repeat one draw. Draw from that "
                 "key with `jax.random`, not with NumPy. To return to fixed values, use `wr.from_params`."
@@ -56,7 +55,3 @@ def trace_initializer(init: Any, leaves: Sequence[Leaf], weights: Mapping[str, A
     with contextlib.suppress(Exception):  # Some samplers, such as `poisson`, take only JAX's own key.
         return traced(mesh, wrap_words)
     return traced(mesh, _threefry_key)  # The bits are the same, and any other error comes again.
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or isinstance(a, Tracer) or np.array_equal(a, b, equal_nan=True)

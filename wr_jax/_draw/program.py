@@ -5,6 +5,7 @@ it refers to alive. So we trace the function on each call, and key the compilati
 """
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
+from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import convert_constvars_jaxpr, dce_jaxpr
 
@@ -39,6 +40,10 @@ class Program:
         inputs = itertools.compress(args, self.code.reads)
         return [jnp.asarray(x) for x in eval_jaxpr(self.code.jaxpr, (), *self.consts, *inputs)]
 
+    def contents(self) -> Hashable:
+        """Its code, and the values of those constants that have any yet."""
+        return self.code, *[_digest(x) for x in self.consts if not isinstance(x, Tracer)]
+
 
 def trace(fn: Callable[..., list[Any]], *args: Any) -> Program:
     """`fn` as it is now, without the work that its results do not need."""
@@ -53,6 +58,12 @@ def open_jaxpr(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
+def _digest(array: Any) -> Hashable:
+    """A constant's values, in a form that can be compared."""
+    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return hashlib.blake2b(np.asarray(jax.random.key_data(array) if is_key else array).tobytes()).digest()
+
+
 def _structure(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_structure, value))
@@ -61,9 +72,9 @@ def _structure(value: Any) -> Hashable:
     jaxpr, numbers = open_jaxpr(value), {}
 
     def name(x: Any) -> Hashable:
-        return x.aval, np.asarray(x.val).tobytes() if type(x) is Literal else numbers.setdefault(x, len(numbers))
+        return x.aval, _digest(x.val) if type(x) is Literal else numbers.setdefault(x, len(numbers))
 
-    parts: list[Hashable] = [*map(id, getattr(value, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
+    parts: list[Hashable] = [*map(_digest, getattr(value, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         # A custom derivative is a new closure in each trace, and has no part in the values.
         params = equation.params["call_jaxpr"] if "call_jaxpr" in equation.params else tuple(equation.params.items())

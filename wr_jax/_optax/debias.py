@@ -31,8 +31,7 @@ def update_by_age(update: Callable[[Any], Any], state: RestartState, decays: Map
     (flat, treedef), born = jax.tree.flatten(state.optimizer_state), state.born
     moments, true = [x for x in find_moments(state.optimizer_state, born) if x.name in decays], {}
     # In a chain, a later state's moments depend on an earlier one's updates.
-    for _, group in itertools.groupby(moments, lambda moment: moment.record):
-        group = list(group)
+    for group in [list(group) for _, group in itertools.groupby(moments, lambda moment: moment.record)]:
         cleared = {moment.position: jnp.zeros_like(flat[moment.position]) for moment in group if moment.factored}
         trial = jax.tree.leaves(update(with_leaves(treedef.unflatten(flat), cleared))[1])
         for moment in group:

@@ -26,22 +26,17 @@ def track_movement(checksums: Any, moved: Any, due: Any, weights: Any, updates: 
         others: The other weights.
     """
     others = [w for w in others if not jax.typeof(w).manual_axis_type.varying]  # Shards would not agree.
-    arrays = due, weights, updates, others
     is_needed = (checksums == 0).any() | (due & ~moved[:-1].all())
-    return when(is_needed, lambda carry: _compare(*carry, *arrays), (checksums, moved))
+    return when(is_needed, lambda carry: _COMPARE((*carry, due, weights, updates, others)), (checksums, moved))
 
 
-@jax.jit
-def _compare(*arrays: Any) -> Any:
-    def compare(arrays: Any) -> Any:
-        first, moved, due, weights, updates, others = jax.lax.stop_gradient(arrays)
-        now = jnp.stack([*map(_checksum, weights), sum(map(_checksum, others), jnp.uint32(0))]) | 1
-        first = jnp.where(first == 0, now, first)
-        moved |= (now != first) | jnp.stack([*[jnp.any(u != 0) for u in updates], jnp.bool_(False)])
-        # While nothing has moved, a reset takes every leaf. That is not training, so begin again after it.
-        return jnp.where(due & ~moved.any(), 0, first), moved
-
-    return with_auto_axes(compare, arrays)
+def _compare(arrays: Any) -> Any:
+    first, moved, due, weights, updates, others = jax.lax.stop_gradient(arrays)
+    now = jnp.stack([*map(_checksum, weights), sum(map(_checksum, others), jnp.uint32(0))]) | 1
+    first = jnp.where(first == 0, now, first)
+    moved |= (now != first) | jnp.stack([*[jnp.any(u != 0) for u in updates], jnp.bool_(False)])
+    # While nothing has moved, a reset takes every leaf. That is not training, so begin again after it.
+    return jnp.where(due & ~moved.any(), 0, first), moved
 
 
 def _checksum(array: jax.Array) -> jax.Array:
@@ -51,3 +46,6 @@ def _checksum(array: jax.Array) -> jax.Array:
     for _ in range(2):  # Mixed, so that steps up and down do not cancel.
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x45D9F3B)
     return bits.sum(dtype=jnp.uint32)
+
+
+_COMPARE = jax.jit(lambda arrays: with_auto_axes(_compare, arrays))

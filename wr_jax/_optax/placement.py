@@ -63,7 +63,8 @@ def check_placement(plan: Plan, *, counts_steps: bool) -> None:
                 raise ValueError(
                     "Another transformation follows the reset in its chain, and could scale, clip or average the "
                     "jump to the fresh values. Put the reset last, after the optimizer, the learning rate, any "
-                    f"clipping and any EMA of the updates. Only other resets may follow it.{_OFF}"
+                    f"clipping and any EMA of the updates. Only other resets may follow it. Give other layers their "
+                    f"own optimizer through `optax.partition`.{_OFF}"
                 )
     refuse_hostile(plan, outermost, _OFF)
 
@@ -81,8 +82,7 @@ def refuse_hostile(plan: Plan, state: Any, advice: str = "") -> None:
 
 def _is_reset(state: Any) -> bool:
     """Whether this is the state of one of our transformations, or of a chain, mask or partition of nothing else."""
-    children = _children(state)
-    return isinstance(state, WeightsResetState) or (bool(children) and all(map(_is_reset, children)))
+    return isinstance(state, WeightsResetState) or set(map(_is_reset, _children(state))) == {True}
 
 
 def _children(state: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from jax.core import Tracer
 
 from wr_jax._optax.history import find_moments
 from wr_jax._optax.state import RestartState
-from wr_jax._select.paths import by_path, closest
+from wr_jax._select.paths import by_path, closest, with_leaves
 from wr_jax._sharding import allow_transfers, with_auto_axes
 
 
@@ -36,7 +36,9 @@ def restart(opt_state: Any, mask: Any = None) -> Any:
     """
     nodes, treedef = jax.tree.flatten(opt_state, is_leaf=lambda node: isinstance(node, RestartState))
     if not (states := [node for node in nodes if isinstance(node, RestartState)]):
-        raise TypeError("`opt_state` cannot be restarted. Make the optimizer with `wr.restartable(optimizer)`.")
+        raise TypeError(
+            "`opt_state` holds no state of `wr.restartable(optimizer)`. In NNX, pass `optimizer.opt_state`."
+        )
     masks = _by_weight(True if mask is None else mask, [path for state in states for path in state.born])
     return treedef.unflatten(_restarted(node, masks) if isinstance(node, RestartState) else node for node in nodes)
 
@@ -70,8 +72,9 @@ def _by_weight(mask: Any, paths: list[str]) -> dict[str, Any]:
 
 
 @jax.jit
-def _where(mask: Any, value: jax.Array, array: jax.Array) -> jax.Array:
+def _where(mask: Any, value: Any, boxed: Any) -> Any:
+    value, array = jax.tree.leaves((value, boxed))  # An NNX optimizer keeps each array in a box.
     # States that were stacked by `vmap` have one value for each lane.
     value = jnp.expand_dims(value.astype(array.dtype), range(value.ndim, array.ndim))
     arrays = jnp.expand_dims(mask, range(array.ndim - jnp.ndim(mask))), value, array
-    return with_auto_axes(lambda arrays: jnp.where(*arrays), arrays, like=array)
+    return with_leaves(boxed, {0: with_auto_axes(lambda arrays: jnp.where(*arrays), arrays, like=array)})

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.core import Tracer
 
 from wr_jax._optax.debias import update_by_age
 from wr_jax._optax.history import find_moments, refuse_unknown
 from wr_jax._optax.placement import refuse_hostile
 from wr_jax._optax.state import RestartState
 from wr_jax._optax.transformation import Transformation
-from wr_jax._optax.trial import find_decays
+from wr_jax._optax.trial import measure_decays
 from wr_jax._select.paths import WHOLE_TREE, assign, paths_of
 from wr_jax._select.plan import Plan
 from wr_jax._settings import NO_INITIALIZERS, Settings
@@ -87,7 +86,7 @@ class _Restartable:
     optimizer: Any
     layers: list[str]
     resets: list[Transformation]
-    _known_decays: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _measured: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @allow_transfers
     def init(self, params: Any) -> RestartState:
@@ -97,7 +96,7 @@ class _Restartable:
         plan = self._plan(params)
         refuse_hostile(plan, inner)
         refuse_unknown(plan, inner)
-        self._decays(params, inner)
+        self._decays(params, inner)  # The trial may refuse the optimizer.
         flat, largest, born = jax.tree.leaves(inner), {}, {leaf.path: {} for leaf in plan.leaves}
         for moment in sorted(find_moments(inner, born), key=lambda moment: flat[moment.position].size):
             largest[moment.name] = flat[moment.position]
@@ -121,8 +120,6 @@ class _Restartable:
         return Settings(dict.fromkeys(self.layers + selected, 1.0), NO_INITIALIZERS).plan(params)[0]
 
     def _decays(self, params: Any, inner: Any) -> dict[str, Any]:
-        if (decays := self._known_decays.get(jax.tree.structure(inner))) is None:
-            decays = find_decays(self.optimizer, self._plan(params), params, inner)
-            if not any(isinstance(decay, Tracer) for decay in decays.values()):
-                self._known_decays[jax.tree.structure(inner)] = decays
-        return decays
+        if (treedef := jax.tree.structure(inner)) not in self._measured:
+            self._measured[treedef] = measure_decays(self.optimizer, self._plan(params), params, inner)
+        return self._measured[treedef](inner)

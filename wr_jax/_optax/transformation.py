@@ -71,9 +71,7 @@ def weights_reset(
         [1.] 2
     """
     settings, clock = Settings(rates, initializers, scheduled=True), make_clock(steps_per_epoch, every, stop_epoch)
-    if clock.steps_per_epoch == clock.every == 1 and any(
-        type(rate) is float and rate == 1 for _, rate in settings.rates
-    ):
+    if clock.steps_per_epoch == clock.every == 1 and 1 in [rate for _, rate in settings.rates if type(rate) is float]:
         raise ValueError(
             "`steps_per_epoch`, `every` and a rate are all 1, so those weights would be redrawn after every update "
             "and could never train. Use a longer period or a lower rate."
