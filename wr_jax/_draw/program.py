@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Jaxpr, Literal
-from jax.interpreters.partial_eval import convert_constvars_jaxpr, dce_jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 
 @jax.tree_util.register_static
@@ -48,7 +48,11 @@ class Program:
 def trace(fn: Callable[..., list[Any]], *args: Any) -> Program:
     """`fn` as it is now, without the work that its results do not need."""
     closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)  # A new function, whose trace JAX has not cached.
-    jaxpr, used = dce_jaxpr(convert_constvars_jaxpr(open_jaxpr(closed)), [True] * len(closed.out_avals))
+    jaxpr = open_jaxpr(closed)
+    inputs, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
+    jaxpr, used = dce_jaxpr(
+        Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names), [True] * len(jaxpr.outvars)
+    )
     code = Code(jaxpr, _structure(jaxpr), tuple(used[len(closed.consts) :]))
     return Program(code, list(itertools.compress(closed.consts, used)))
 
