@@ -12,6 +12,8 @@ from ._optax.upgrade import upgrade_state
 from ._reset import reset, reset_if_due, reset_mask
 from ._settings import Initializers, Rates
 from ._timing import when
+from ._units.diagnose import diagnose
+from ._units.find import Units, find_units
 
 __all__ = [
     "Description",
@@ -21,8 +23,11 @@ __all__ = [
     "Rates",
     "RestartState",
     "ScaledNormal",
+    "Units",
     "WeightsResetState",
     "describe",
+    "diagnose",
+    "find_units",
     "from_init",
     "from_params",
     "fused_key",

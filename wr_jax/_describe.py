@@ -52,10 +52,7 @@ class Description:
         return f"A reset redraws about {redrawn:,.0f} of {total:,} weights ({redrawn / max(total, 1):.1%})."
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*lines, self._summary()])
+        return "\n".join([*text_table(self._cells()), self._summary()])
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: tuple[str, ...]) -> str:
@@ -113,6 +110,12 @@ def describe(params: Any, rates: Rates, initializers: Initializers) -> Descripti
         rate = float(np.mean(np.clip(selection.rates[leaf.rate], 0, 1)))
         rows[leaf.position] = Row(leaf.path, leaf.shape, rate, _name(init), None if std is None else float(std))
     return Description(tuple(rows[at] for at in sorted(rows)))
+
+
+def text_table(rows: list[Any]) -> list[str]:
+    """Rows of strings, as lines with aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _std(array: jax.Array) -> jax.Array:

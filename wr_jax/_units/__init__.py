@@ -1,0 +1,1 @@
+"""The hidden units of a model, found from a trace of it."""
