@@ -8,12 +8,17 @@ from benchmarks.resets import JAX_HE, KEY, compiled
 from benchmarks.timing import Row, looped, race
 
 SHAPES = {"hidden": (16384, 1024), "head": (1024, 100)}
-HE, RATES, WIRING = wr.he_normal(), {"hidden": 1.0}, {"hidden": "head"}
+HE, RATES = wr.he_normal(), {"hidden": 1.0}
+
+
+def hidden(params, x):
+    return jax.nn.relu(x @ params["hidden"]["kernel"])
 
 
 def methods():
     params = {name: {"kernel": JAX_HE(KEY, shape)} for name, shape in SHAPES.items()}
-    seen = {"hidden": jnp.ones((32, 1024)).at[:, ::10].set(0)}
+    x = jax.random.normal(KEY, (4, 16384))
+    units = wr.find_units(lambda params, x: hidden(params, x) @ params["head"]["kernel"], params, x)
 
     def by_hand(rule):
         def apply(params, key):
@@ -26,7 +31,7 @@ def methods():
         return jnp.where(jnp.abs(w) <= 1e-3 * jnp.abs(w).mean(), xi, w)
 
     def redo(params, key):
-        scores = jnp.abs(seen["hidden"]).mean(0)
+        scores = hidden(params, x).mean(0)
         dormant = scores <= 0.1 * scores.mean()
         head = {"kernel": jnp.where(dormant[:, None], 0, params["head"]["kernel"])}
         return by_hand(lambda w, xi: jnp.where(dormant, xi, w))(params, key) | {"head": head}
@@ -44,7 +49,7 @@ def methods():
             lambda p, key: wr.methods.apply_selective_reinit(p, key, {"hidden": 1e-3}, HE, utility="magnitude"),
             by_hand(least_useful),
         ),
-        "redo": (lambda p, key: wr.methods.apply_redo(p, key, WIRING, HE, activations=seen), redo),
+        "redo": (lambda p, key: wr.methods.apply_redo(p, key, units, HE, inputs=(x,)), redo),
     }
     for name, sides in contests.items():
         times = race(*(looped(compiled(side, params)[0], jax.tree.map(jnp.copy, params), KEY) for side in sides))

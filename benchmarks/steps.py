@@ -1,7 +1,5 @@
 """The paper's training step between resets, with and without each scheduled form."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +7,20 @@ import optax
 
 import wr_jax as wr
 from benchmarks.timing import Row, looped, race
-from wr_jax.experiments.config import LAYERS, Config
+from wr_jax.experiments.config import Config
 from wr_jax.experiments.model import INITIALIZERS, Network, make_optimizer, training_loss
+from wr_jax.experiments.resets import hidden_units
 from wr_jax.experiments.steps import initial_params
 
 KEY, RATES, NEVER = jax.random.key(0), {"dense": 1.0, "dense_1": 1.0}, 10**6
 PURE, CHAINED, UNCHECKED = "`reset_if_due`", "`weights_reset`", "`weights_reset` and `check=False`"
-COMMON, WIRING = {"initializers": INITIALIZERS, "rng": KEY}, dict(itertools.pairwise(LAYERS))
+COMMON, UNITS = {"initializers": INITIALIZERS, "rng": KEY}, hidden_units(Network(100), (32, 32, 3))
 TIMED = {**COMMON, "steps_per_epoch": NEVER}
 OTHERS = {
     "`with_restart`": lambda tx: wr.with_restart(tx, wr.weights_reset(RATES, **TIMED)),
     "`selective_reinit`": lambda tx: optax.chain(tx, wr.methods.selective_reinit(RATES, **TIMED)),
-    "`redo`": lambda tx: optax.chain(tx, wr.methods.redo(WIRING, **TIMED)),
-    "`continual_backprop`": lambda tx: optax.chain(tx, wr.methods.continual_backprop(WIRING, **COMMON)),
+    "`redo`": lambda tx: optax.chain(tx, wr.methods.redo(UNITS, **TIMED)),
+    "`continual_backprop`": lambda tx: optax.chain(tx, wr.methods.continual_backprop(UNITS, **COMMON)),
 }
 CHAINS = OTHERS | {
     CHAINED: lambda tx: optax.chain(tx, wr.weights_reset(RATES, **TIMED)),
@@ -36,8 +35,8 @@ def stepper(form, size, transform, calls):
         params, state, count = carry
         if form == PURE:
             params = wr.reset_if_due(params, KEY, RATES, INITIALIZERS, step=count, steps_per_epoch=NEVER)
-        grads, activations = jax.grad(training_loss, 2, has_aux=True)(network, 0.0, params, KEY, *batch)
-        updates, state = tx.update(grads, state, params, grad=grads, activations=activations)
+        grads = jax.grad(training_loss, 2)(network, 0.0, params, KEY, *batch)
+        updates, state = tx.update(grads, state, params, grad=grads, inputs=batch[:1])
         return optax.apply_updates(params, updates), state, count + 1
 
     random = np.random.default_rng(0)

@@ -4,8 +4,6 @@ A task is one pass through the images. Each batch is scored before it is trained
 that shuffle. As a script, this takes two minutes, prints a table, and saves `continual_digits.npz` and `.png`.
 """
 
-import itertools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,17 +18,18 @@ digits = load_digits()
 images, labels = jnp.asarray(digits.data / 16, jnp.float32), jnp.asarray(digits.target)
 BATCH, LEARNING_RATE = 16, 3e-3
 STEPS = len(labels) // BATCH
-HIDDEN = ["Dense_0", "Dense_1", "Dense_2"]
-WIRING = dict(itertools.pairwise([*HIDDEN, "Dense_3"]))
 
 
 class Network(nn.Module):
     @nn.compact
     def __call__(self, x):
-        activations = {}
-        for name in HIDDEN:
-            x = activations[name] = nn.relu(nn.Dense(64, kernel_init=nn.initializers.he_normal())(x))
-        return nn.Dense(10)(x), activations
+        for _ in range(3):
+            x = nn.relu(nn.Dense(64, kernel_init=nn.initializers.he_normal())(x))
+        return nn.Dense(10)(x)
+
+
+def predict(params, x):
+    return Network().apply({"params": params}, x)
 
 
 def init(key):
@@ -38,6 +37,7 @@ def init(key):
 
 
 fresh, rng = wr.from_init(init), jax.random.key(0)
+units = wr.find_units(predict, jax.eval_shape(init, rng), images)
 each_task = {"rng": rng, "steps_per_epoch": STEPS}
 # Each setting is the best of three on a stream with another seed.
 RESETS = {
@@ -46,8 +46,8 @@ RESETS = {
     "shrink and perturb": wr.methods.shrink_and_perturb(1.0, fresh, shrink=0.5, perturb=0.5, **each_task),
     "knowledge evolution": wr.methods.knowledge_evolution(0.8, fresh, **each_task),
     "selective reinit": wr.methods.selective_reinit(1e-5, fresh, **each_task),
-    "ReDo": wr.methods.redo(WIRING, fresh, tau=0.1, **each_task),
-    "continual backprop": wr.methods.continual_backprop(WIRING, fresh, replacement_rate=3e-3, rng=rng),
+    "ReDo": wr.methods.redo(units, fresh, tau=0.1, **each_task),
+    "continual backprop": wr.methods.continual_backprop(units, fresh, replacement_rate=3e-3, rng=rng),
 }
 
 
@@ -57,8 +57,8 @@ def stream(reset, seeds, tasks, learning_rate=LEARNING_RATE):
     tx = wr.with_restart(adam, reset) if reset else optax.with_extra_args_support(adam)
 
     def loss(params, x, y):
-        logits, activations = Network().apply({"params": params}, x)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), (logits, activations)
+        logits = predict(params, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), logits
 
     @jax.jit
     def run(seed):
@@ -66,8 +66,8 @@ def stream(reset, seeds, tasks, learning_rate=LEARNING_RATE):
 
         def step(carry, batch):
             params, state = carry
-            grads, (logits, activations) = jax.grad(loss, has_aux=True)(params, *batch)
-            updates, state = tx.update(grads, state, params, rng=reset_key, grad=grads, activations=activations)
+            grads, logits = jax.grad(loss, has_aux=True)(params, *batch)
+            updates, state = tx.update(grads, state, params, rng=reset_key, inputs=batch[:1])
             return (optax.apply_updates(params, updates), state), jnp.mean(logits.argmax(1) == batch[1])
 
         def task(carry, number):
@@ -75,8 +75,8 @@ def stream(reset, seeds, tasks, learning_rate=LEARNING_RATE):
             x = jax.random.permutation(pixel_key, images, axis=1)
             order = jax.random.permutation(order_key, len(labels))[: STEPS * BATCH].reshape(STEPS, BATCH)
             carry, accuracies = jax.lax.scan(step, carry, (x[order], labels[order]))
-            dead = wr.methods.dormant_share(carry[0], WIRING, Network().apply({"params": carry[0]}, x)[1])
-            return carry, (accuracies.mean(), sum(dead.values()) / len(dead))
+            dead = [measures["dead"] for measures in wr.diagnose(carry[0], units, x).values()]
+            return carry, (accuracies.mean(), sum(dead) / len(dead))
 
         params = init(init_key)
         return jax.lax.scan(task, (params, tx.init(params)), jnp.arange(tasks))[1]

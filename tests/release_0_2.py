@@ -12,16 +12,17 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax.training.train_state import TrainState
-from support import HE, loss, network
+from support import HE, X, loss, network
 
 import wr_jax as wr
 
 ARCHIVE = Path(__file__).parent / "fixtures" / "release_0_2.zip"
 SAVED_AT, LAST = 4, 8  # Saved just after a reset. The weights at the last step are stored too.
 ADAM, WIRING, SEEN = optax.adam(1e-2), {"body": "head"}, {"body": jnp.arange(16) % 3 * jnp.ones((8, 1))}
+BATCH = {"activations": SEEN, "inputs": (X,)}  # Each release reads its own keyword.
 
 
-def setups(seed):
+def setups(seed, units=WIRING):
     timing = {"rng": jax.random.key(seed), "steps_per_epoch": 3}
     head = wr.weights_reset({"head": 0.5}, HE, **timing)
     rewind = wr.weights_reset(0.5, {"head": HE, "body": wr.from_params(network())}, **timing)
@@ -31,10 +32,10 @@ def setups(seed):
         "chain": optax.chain(ADAM, rewind),
         "frozen": optax.chain(frozen, wr.weights_reset({"head": 0.5, "body": lambda e: e > 2}, HE, **timing)),
         "knowledge_evolution": optax.chain(ADAM, wr.methods.knowledge_evolution(0.5, HE, **timing)),
-        "continual_backprop": optax.chain(ADAM, wr.methods.continual_backprop(WIRING, HE, **options)),
+        "continual_backprop": optax.chain(ADAM, wr.methods.continual_backprop(units, HE, **options)),
         "adam": wr.with_restart(ADAM, head),
         "adafactor": wr.with_restart(optax.adafactor(1e-2, clipping_threshold=None), head),
-        "redo": wr.with_restart(optax.sgd(0.1, 0.9), wr.methods.redo(WIRING, HE, **timing)),
+        "redo": wr.with_restart(optax.sgd(0.1, 0.9), wr.methods.redo(units, HE, **timing)),
         "nested": wr.with_restart(wr.with_restart(ADAM, head), wr.weights_reset({"body": 0.5}, HE, **timing)),
     }
 
@@ -45,7 +46,7 @@ def new_state(tx):
 
 @jax.jit
 def step(state):
-    updates, opt_state = state.tx.update(jax.grad(loss)(state.params), state.opt_state, state.params, activations=SEEN)
+    updates, opt_state = state.tx.update(jax.grad(loss)(state.params), state.opt_state, state.params, **BATCH)
     return state.replace(step=state.step + 1, params=optax.apply_updates(state.params, updates), opt_state=opt_state)
 
 

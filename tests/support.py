@@ -32,6 +32,13 @@ def loss(params):
     return jnp.mean((hidden @ params["head"]["kernel"] + params["head"]["bias"] - Y) ** 2)
 
 
+def predict(params, x):
+    """As in `loss`, but every third hidden unit is silent. Any layer but the body is a head."""
+    hidden = jnp.tanh(x @ params["body"]["kernel"] + params["body"]["bias"][None])
+    hidden *= (np.arange(16) % 3).astype(hidden.dtype)[None]
+    return [hidden @ layer["kernel"] for name, layer in params.items() if name != "body"]
+
+
 def transformation(rates=RATES, initializers=HE, **options):
     return wr.weights_reset(rates, initializers, **{"rng": KEY, "steps_per_epoch": 3, **options})
 
@@ -89,28 +96,29 @@ def key_after(epochs):
     return jax.random.fold_in(KEY, jax.device_put(np.uint32(epochs)))
 
 
-def method_forms(name, params, rates, wiring, init, **extra_options):
-    """A method's transformation with 3 steps an epoch, and `pure(params, count, grad=, activations=)`, which is what
+def method_forms(name, params, rates, units, init, tau=0.1, **extra_options):
+    """A method's transformation with 3 steps an epoch, and `pure(params, count, grad=, inputs=)`, which is what
     it should do after each update in turn."""
     options = {
         "shrink_and_perturb": {"shrink": 0.6, "perturb": 0.3},
+        "redo": {"tau": tau},
         "continual_backprop": {"replacement_rate": 0.1, "maturity": 1},
     }.get(name, {})
     by_unit, timed = name in ("redo", "continual_backprop"), name != "continual_backprop"
-    where, apply = wiring if by_unit else rates, getattr(wr.methods, f"apply_{name}")
-    usage = [None if timed else wr.methods.initial_usage(params, wiring)]
+    where, apply = units if by_unit else rates, getattr(wr.methods, f"apply_{name}")
+    usage = [None if timed else wr.methods.initial_usage(units)]
 
-    def pure(params, count, *, grad, activations):
+    def pure(params, count, *, grad, inputs):
         if not timed:
             key = key_after(count)
-            params, usage[0] = apply(params, key, where, init, activations=activations, usage=usage[0], **options)
+            params, usage[0] = apply(params, key, where, init, inputs=inputs, usage=usage[0], **options)
             return params
         if count == 0 or count % 3:
             return params
         extra = {
             "knowledge_evolution": {"mask_rng": KEY},
             "selective_reinit": {"grad": grad},
-            "redo": {"activations": activations},
+            "redo": {"inputs": inputs},
         }.get(name, {})
         return apply(params, key_after(count // 3), where, init, **options, **extra)
 

@@ -11,7 +11,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import release_0_2
-from support import HE, make_step, network, transformation
+from support import HE, X, make_step, network, predict, transformation
 
 import wr_jax as wr
 from wr_jax.experiments.config import DataConfig
@@ -19,6 +19,8 @@ from wr_jax.experiments.data import load
 from wr_jax.experiments.steps import evaluate
 from wr_jax.experiments.store import Run
 from wr_jax.experiments.train import load_model, train
+
+setups = functools.partial(release_0_2.setups, units=wr.find_units(predict, network(), X))
 
 
 def through_flax(state, like, path):
@@ -67,9 +69,9 @@ def load_with_flax(path):
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
-@pytest.mark.parametrize("name", release_0_2.setups(1))
+@pytest.mark.parametrize("name", setups(1))
 def test_a_checkpoint_of_release_0_2_opens_and_trains_on(name, released):
-    tx, path = release_0_2.setups(1)[name], released / name
+    tx, path = setups(1)[name], released / name
     like = release_0_2.new_state(tx)
 
     state = wr.upgrade_state(load_with_flax(path), like)
@@ -82,10 +84,10 @@ def test_a_checkpoint_of_release_0_2_opens_and_trains_on(name, released):
     chex.assert_trees_all_equal(state, *others)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, like)
     # Up to the checkpoint, both releases take the same steps. So it must go on as a run of this release does.
-    ours = release_0_2.new_state(release_0_2.setups(0)[name])
+    ours = release_0_2.new_state(setups(0)[name])
     for _ in range(release_0_2.SAVED_AT):
         ours = release_0_2.step(ours)
-    if name == "continual_backprop":  # It now judges units by the weights after the update.
+    if name == "continual_backprop":  # The stored run made up its activations.
         ours = ours.replace(params=state.params, opt_state=jax.tree.map(jnp.copy, state.opt_state))
         assert state.opt_state[1].usage["body"].age.max() == release_0_2.SAVED_AT == state.opt_state[1].epoch
     for _ in range(release_0_2.SAVED_AT, release_0_2.LAST):
@@ -97,7 +99,7 @@ def test_a_checkpoint_of_release_0_2_opens_and_trains_on(name, released):
 
 
 def test_states_of_release_0_2_that_were_stacked_by_vmap(released):
-    like = release_0_2.new_state(release_0_2.setups(1)["adam"])
+    like = release_0_2.new_state(setups(1)["adam"])
 
     stacked = wr.upgrade_state(load_with_flax(released / "stacked"), jax.vmap(lambda _: like)(jnp.arange(2)))
 

@@ -40,8 +40,8 @@ class Framework(NamedTuple):
     start: Any  # (params, tx, before) -> Trainer
     rates: dict
     selected: int  # The number of leaves that `rates` selects.
-    wiring: dict  # A layer and its reader.
-    units: int
+    apply: Any  # (params, x) -> outputs
+    hidden: str  # A group of its units.
 
 
 def functional(init, loss, *facts):
@@ -64,16 +64,16 @@ def containers():
         keys = jax.random.split(key)
         return {"layers": [layer(HE(keys[0], (12, 6)), jnp.zeros(6)), layer(HE(keys[1], (6, 8)), jnp.zeros(8))]}
 
-    def loss(params):
-        return error(functools.reduce(lambda x, each: jnp.tanh(x) @ each.w + each.b, params["layers"], X))
+    def apply(params, x):
+        return functools.reduce(lambda x, each: jnp.tanh(x) @ each.w + each.b, params["layers"], x)
 
-    return functional(init, loss, {"layers": {1: 0.5}}, 2, {"layers/0": "layers/1"}, 6)
+    return functional(init, lambda params: error(apply(params, X)), {"layers": {1: 0.5}}, 2, apply, "layers/0")
 
 
 def haiku():
-    model = hk.without_apply_rng(hk.transform(lambda: hk.LayerNorm(-1, True, True)(hk.nets.MLP([6, 8])(X))))
-    rates, wiring = {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}, {"mlp/~/linear_0": "mlp/~/linear_1"}
-    return functional(model.init, lambda params: error(model.apply(params)), rates, 4, wiring, 6)
+    model = hk.without_apply_rng(hk.transform(lambda x=X: hk.LayerNorm(-1, True, True)(hk.nets.MLP([6, 8])(x))))
+    rates = {"mlp/~/linear_1": 0.5, "layer_norm": 1.0}
+    return functional(model.init, lambda params: error(model.apply(params)), rates, 4, model.apply, "mlp/~/linear_0")
 
 
 class Block(nn.Module):
@@ -114,18 +114,21 @@ def linen():
         state = State.create(apply_fn=model.apply, params=params, tx=tx, batch_stats=statistics)
         return Trainer(state.replace(step=jnp.int32(0)), step, lambda state: state.params)
 
+    def apply(params, x):
+        return model.apply({"params": params, "batch_stats": statistics}, x, mutable="batch_stats")[0]
+
     rates = {"head/kernel": 1.0, "attention/value": 0.5, "attention/key": 0.5, "stack": [0, 0, 1], "BatchNorm_0": 0.5}
-    return Framework(lambda key: model.init(key, X)["params"], start, rates, 8, {"hidden": "head"}, 6)
+    return Framework(lambda key: model.init(key, X)["params"], start, rates, 8, apply, "hidden")
 
 
 class NnxModel(nnx.Module):
     def __init__(self, rngs):
         self.first, self.second = nnx.Linear(12, 12, rngs=rngs), nnx.Linear(12, 12, rngs=rngs)
         self.second.kernel = self.first.kernel
-        self.head = nnx.Linear(12, 8, rngs=rngs)
+        self.hidden, self.head = nnx.Linear(12, 6, rngs=rngs), nnx.Linear(6, 8, rngs=rngs)
 
     def __call__(self, x):
-        return self.head(jnp.tanh(self.second(jnp.tanh(self.first(x)))))
+        return self.head(jnp.tanh(self.hidden(jnp.tanh(self.second(jnp.tanh(self.first(x)))))))
 
 
 def flax_nnx():
@@ -146,8 +149,12 @@ def flax_nnx():
             (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), step, lambda state: nnx.state(state[0], nnx.Param)
         )
 
+    def apply(params, x):
+        return nnx.merge(graph, params)(x)
+
+    graph = nnx.graphdef(NnxModel(nnx.Rngs(0)))
     rates = {"first/kernel": 0.5, "head": 1.0}
-    return Framework(lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, rates, 3, {"first": "head"}, 12)
+    return Framework(lambda key: nnx.state(NnxModel(nnx.Rngs(key)), nnx.Param), start, rates, 3, apply, "hidden")
 
 
 def equinox(dtype=jnp.float32):
@@ -161,7 +168,11 @@ def equinox(dtype=jnp.float32):
 
         return Trainer((model, tx.init(eqx.filter(model, eqx.is_array))), step, lambda state: state[0])
 
-    facts = {"layers/1": 0.5}, 2, {"layers/0": "layers/1"}, 6
+    def apply(model, x):
+        return jax.vmap(eqx.combine(model, eqx.filter(template, eqx.is_array, inverse=True)))(x)
+
+    template = eqx.nn.MLP(12, 8, 6, 1, key=KEY)
+    facts = {"layers/1": 0.5}, 2, apply, "layers/0"
     return Framework(lambda key: eqx.nn.MLP(12, 8, 6, 1, dtype=dtype, key=key), start, *facts)
 
 
@@ -265,14 +276,14 @@ def test_with_restart_returns_to_stored_weights(make):
 def test_each_methods_transformation_agrees_with_its_pure_form(name, make):
     framework, optimizer = make(), optax.sgd(0.05, momentum=0.9)
     first = eqx.filter_jit(framework.init)(KEY)
-    activations = dict.fromkeys(framework.wiring, jnp.arange(framework.units) % 3 * jnp.ones((2, 1)))
-    ours, pure = method_forms(name, first, framework.rates, framework.wiring, wr.from_init(framework.init), check=False)
+    units = wr.find_units(framework.apply, first, X).select(framework.hidden)
+    ours, pure = method_forms(name, first, framework.rates, units, wr.from_init(framework.init), tau=0.99, check=False)
 
     def run(reset):
         """The parameters, gradients and updates of each step, inside the framework's own loop."""
 
         def update(grads, state, params):
-            updates, state = tx.update(grads, state, params, grad=grads, activations=activations)
+            updates, state = tx.update(grads, state, params, grad=grads, inputs=(X,))
             jax.debug.callback(lambda *trees: seen.append(trees), params, grads, ordered=True)
             return updates, state
 
@@ -286,7 +297,7 @@ def test_each_methods_transformation_agrees_with_its_pure_form(name, make):
         updates, state = optimizer.update(grads, state)
         updated = optax.apply_updates(params, updates)
         whole = eqx.combine(updated, first) if make is equinox else updated
-        reset = arrays(pure(whole, count, grad=grads, activations=activations))
+        reset = arrays(pure(whole, count, grad=grads, inputs=(X,)))
         chex.assert_trees_all_close(after, reset, atol=1e-5)
         changed += [np.any(new != old) for old, new in zip(arrays(updated), reset, strict=True)]
     assert sum(changed) >= 4

@@ -5,14 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import HE, KEY, ZEROS, loss, network
+from support import HE, KEY, ZEROS, X, loss, network, predict
 
 import wr_jax as wr
 from wr_jax import methods
 
 PARAMS = jax.tree.map(lambda w: w + 0.1, network())
 FRESH = wr.reset(PARAMS, KEY, 1.0, HE)
-WIRING = {"body": "head"}
+UNITS = wr.find_units(predict, PARAMS, X)
 
 
 def test_shrink_and_perturb_blends_the_masked_weights():
@@ -76,16 +76,24 @@ def test_each_layer_of_a_stack_with_its_own_rate_is_judged_alone(criterion):
     assert (after == 0).sum(1).tolist() == [0, count, count] and not after[1:, :count].any()
 
 
+@pytest.mark.parametrize("criterion", ["threshold", "fraction"])
+def test_the_rows_of_an_embedding_that_the_batch_lacks_stay(criterion):
+    params = {"embedding": jnp.ones((100, 4))}
+    grad = {"embedding": jnp.zeros((100, 4)).at[:3, 1:].set(1)}
+
+    after = methods.apply_selective_reinit(params, KEY, 0.9775, {"embedding": ZEROS}, grad=grad, criterion=criterion)
+
+    assert np.all(after["embedding"][3:] == 1) and not after["embedding"][:3, 0].any()
+
+
 def test_a_batch_that_overflows_or_has_no_gradient_replaces_nothing():
-    seen, usage = {"body": jnp.ones((2, 16)).at[0, 0].set(jnp.inf)}, methods.initial_usage(PARAMS, WIRING)
+    batch, usage = (jnp.asarray(X).at[0, 0].set(jnp.nan),), methods.initial_usage(UNITS)
 
     for value in (jnp.inf, 0):
         grad = jax.tree.map(lambda w, value=value: jnp.zeros_like(w).at[0].set(value), PARAMS)
         chex.assert_trees_all_equal(methods.apply_selective_reinit(PARAMS, KEY, 1e-5, HE, grad=grad), PARAMS)
-    chex.assert_trees_all_equal(methods.apply_redo(PARAMS, KEY, WIRING, HE, activations=seen), PARAMS)
-    chex.assert_tree_all_finite(
-        methods.apply_continual_backprop(PARAMS, KEY, WIRING, HE, activations=seen, usage=usage)
-    )
+    chex.assert_trees_all_equal(methods.apply_redo(PARAMS, KEY, UNITS, HE, inputs=batch), PARAMS)
+    chex.assert_tree_all_finite(methods.apply_continual_backprop(PARAMS, KEY, UNITS, HE, inputs=batch, usage=usage))
 
 
 def recycled(params, fresh, units):
@@ -96,46 +104,49 @@ def recycled(params, fresh, units):
     return params
 
 
-def test_redo_recycles_the_units_at_or_below_tau():
-    activations = np.random.default_rng(0).normal(size=(5, 3, 16)).astype("f4") * np.linspace(0, 1, 16, dtype="f4")
-    means = np.abs(activations).mean((0, 1))
-    units = means / means.mean() <= 0.4
+def activations_of(params, x):
+    return np.abs(np.tanh(x @ np.array(params["body"]["kernel"]) + np.array(params["body"]["bias"]))) * (
+        np.arange(16) % 3
+    )
 
-    after = methods.apply_redo(PARAMS, KEY, WIRING, HE, activations={"body": activations}, tau=0.4)
+
+def test_redo_recycles_the_units_at_or_below_tau():
+    means = activations_of(PARAMS, X).mean(0)
+    units = means / means.mean() <= 0.95
+
+    after = methods.apply_redo(PARAMS, KEY, UNITS, HE, inputs=(X,), tau=0.95)
 
     chex.assert_trees_all_close(after, recycled(PARAMS, FRESH, units), atol=1e-7)
-    assert methods.dormant_share(PARAMS, WIRING, {"body": activations}, tau=0.4) == {"body": units.mean()}
-    assert 1 < units.sum() < 8 and methods.dormant_share(PARAMS, WIRING, {"body": 0 * activations}) == {"body": 1}
+    assert 6 < units.sum() < 12
 
 
 def test_continual_backprop_follows_a_plain_loop():
     random, options = np.random.default_rng(0), {"replacement_rate": 0.11, "decay": 0.9, "maturity": 3}
-    params, usage = PARAMS, methods.initial_usage(PARAMS, WIRING)
+    params, usage = PARAMS, methods.initial_usage(UNITS)
     utility, age, owed, counts = np.zeros(16), np.zeros(16, int), 0.0, []
 
     for step in range(30):
         params = jax.tree.map(lambda w: w + 0.05 * random.normal(size=w.shape).astype("f4"), params)
-        activations, key = random.normal(size=(4, 16)).astype("f4"), jax.random.fold_in(KEY, step)
+        x, key = random.normal(size=(4, 12)).astype("f4"), jax.random.fold_in(KEY, step)
+        activations = activations_of(params, x)
         age += 1
         utility = 0.9 * utility + 0.1 * np.abs(activations).mean(0) * np.abs(np.array(params["head"]["kernel"])).mean(1)
         mature = np.flatnonzero(age > 3)
         count, owed = divmod(owed + 0.11 * len(mature), 1)
-        units = mature[np.argsort((utility / (1 - 0.9**age))[mature])[: int(count)]]
+        units = mature[np.argsort((utility / (1 - 0.9**age))[mature], kind="stable")[: int(count)]]
         utility[units], age[units] = 0, 0
         expected = recycled(params, wr.reset(params, key, 1.0, HE), units)
         counts.append(count)
 
-        params, usage = methods.apply_continual_backprop(
-            params, key, WIRING, HE, activations={"body": activations}, usage=usage, **options
-        )
+        params, usage = methods.apply_continual_backprop(params, key, UNITS, HE, inputs=(x,), usage=usage, **options)
 
         chex.assert_trees_all_close(params, expected, atol=1e-6)
         chex.assert_trees_all_close(tuple(usage["body"]), (utility, age, owed), atol=1e-5)
     assert set(counts) == {0, 1, 2}
 
 
-def redo(wiring=WIRING, params=PARAMS, **options):
-    return methods.apply_redo(params, KEY, wiring, HE, **{"activations": {"body": jnp.ones((2, 16))}} | options)
+def redo(units=UNITS, params=PARAMS, **options):
+    return methods.apply_redo(params, KEY, units, HE, **{"inputs": (X,)} | options)
 
 
 @pytest.mark.parametrize(
@@ -146,20 +157,13 @@ def redo(wiring=WIRING, params=PARAMS, **options):
         (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE), "Pass `grad`"),
         (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE, grad=PARAMS["head"]), "structure of `params`"),
         (lambda: methods.apply_selective_reinit(PARAMS, KEY, 0.1, HE, criterion="lowest"), "`criterion` is 'lowest'"),
-        (lambda: redo(["body", "head"]), "`wiring` must map"),
-        (lambda: redo({"bod": "head"}), "closest paths are 'body'"),
-        (lambda: redo({"head": "body"}), "12 inputs, reads the 8 units"),
-        (lambda: redo({"body": []}), "no reader with a kernel"),
-        (lambda: redo({"body": ["head", "head"]}), "twice as a reader"),
-        (lambda: redo(params={**PARAMS, "head": {"kernel": jnp.ones((32, 2))}}), "32 inputs, reads the 16 units"),
-        (lambda: redo(params={**PARAMS, "body": {**PARAMS["body"], "gain": jnp.ones(16)}}), "not a plain dense"),
-        (lambda: redo(params={**PARAMS, "head": dict.fromkeys(["weight", "bias"], jnp.ones((16, 16)))}), "a norm"),
-        (lambda: redo(activations={"Body": jnp.ones(16)}), r"has the keys \['Body'\]"),
-        (lambda: redo(activations={"body": jnp.ones((16, 2))}), "16 units on axis -1"),
-        (lambda: redo(activations={"body": (jnp.ones(16),)}), "is a tuple"),
+        (lambda: redo({"body": "head"}), "wr.find_units"),
+        (lambda: methods.redo({"body": "head"}, HE, rng=KEY, steps_per_epoch=9), "wr.find_units"),
+        (lambda: redo(wr.find_units(lambda p, x: x @ p["body"]["kernel"], PARAMS, X)), "no selected group"),
+        (lambda: redo(inputs=X), r"`inputs=\(x,\)`"),
         (lambda: redo(tau=1.0), "`tau` is 1.0"),
         (
-            lambda: methods.apply_continual_backprop(PARAMS, KEY, WIRING, HE, activations={}, usage=None),
+            lambda: methods.apply_continual_backprop(PARAMS, KEY, UNITS, HE, inputs=(X,), usage=None),
             "initial_usage",
         ),
     ],

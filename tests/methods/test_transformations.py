@@ -9,22 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import HE, KEY, METHODS, RATES, compilations, loss, method_forms, network, strict
+from support import HE, KEY, METHODS, RATES, X, compilations, loss, method_forms, network, predict, strict
 
 import wr_jax as wr
 
-WIRING = {"body": "head"}
-SEEN = {"body": jnp.arange(16) % 3 * jnp.ones((8, 1))}
+UNITS, BATCH = wr.find_units(predict, network(), X), (X,)
 each_method = pytest.mark.parametrize("name", METHODS)
 
 
 def transformation(name, **options):
-    return method_forms(name, network(), RATES, WIRING, HE, **options)[0]
+    return method_forms(name, network(), RATES, UNITS, HE, **options)[0]
 
 
 def step(tx, params, state, **extra):
     grads = jax.grad(loss)(params)
-    updates, state = tx.update(grads, state, params, grad=grads, activations=SEEN, **extra)
+    updates, state = tx.update(grads, state, params, grad=grads, inputs=BATCH, **extra)
     return optax.apply_updates(params, updates), state
 
 
@@ -39,13 +38,13 @@ def run(tx, steps, params=None):
 
 @each_method
 def test_with_restart_clears_the_history_of_replaced_weights_only(name):
-    optimizer, pure = optax.sgd(0.05, momentum=0.9), method_forms(name, network(), RATES, WIRING, HE)[1]
+    optimizer, pure = optax.sgd(0.05, momentum=0.9), method_forms(name, network(), RATES, UNITS, HE)[1]
     due = 1 if name == "continual_backprop" else 3
     history = [(network(), optimizer.init(network()))]
     for _ in range(due + 1):
         history.append(step(optax.with_extra_args_support(optimizer), *history[-1]))
     for count, ((params, _), (updated, _)) in enumerate(itertools.pairwise(history)):
-        reset = pure(updated, count, grad=jax.grad(loss)(params), activations=SEEN)
+        reset = pure(updated, count, grad=jax.grad(loss)(params), inputs=BATCH)
 
     _, state = run(wr.with_restart(optimizer, transformation(name, check=False)), due + 1)
 
@@ -62,7 +61,7 @@ def test_a_reset_before_the_optimizer_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "keyword"), [("selective_reinit", "grad"), ("redo", "activations"), ("continual_backprop", "activations")]
+    ("name", "keyword"), [("selective_reinit", "grad"), ("redo", "inputs"), ("continual_backprop", "inputs")]
 )
 def test_a_missing_keyword_is_named(name, keyword):
     tx = transformation(name)
@@ -120,9 +119,13 @@ def test_lanes_of_vmap_that_are_due_at_different_steps_do_not_disturb_each_other
 @each_method
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_weights_get_the_same_result_and_stay_sharded(name, axis_type):
+    def apply(params, x):  # With explicit axes, a model says how its products are sharded.
+        sharded = jax.typeof(x).sharding.mesh.explicit_axes
+        return (jax.sharding.auto_axes(predict, out_sharding=jax.P()) if sharded else predict)(params, x)
+
     def updated(params, seen):
         def update(params, state):
-            updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params, grad=params, activations=seen)
+            updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params, grad=params, inputs=seen)
             return optax.apply_updates(params, updates), state
 
         state, jitted = tx.init(params), jax.jit(update)
@@ -130,12 +133,13 @@ def test_sharded_weights_get_the_same_result_and_stay_sharded(name, axis_type):
             params, state = jax.block_until_ready(jitted(params, state))
         return params
 
-    tx, mesh = optax.chain(optax.sgd(0.1), transformation(name)), jax.make_mesh((4,), ("x",), (axis_type,))
+    reset = method_forms(name, network(), RATES, wr.find_units(apply, network(), X), HE)[0]
+    tx, mesh = optax.chain(optax.sgd(0.1), reset), jax.make_mesh((4,), ("x",), (axis_type,))
     sharding = jax.NamedSharding(mesh, jax.P("x"))
-    expected = updated(network(), SEEN)
+    expected = updated(network(), BATCH)
 
     with jax.set_mesh(mesh):
-        params = updated(*jax.device_put((network(), SEEN), sharding))
+        params = updated(*jax.device_put((network(), BATCH), sharding))
 
     chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-5)
     assert all(w.sharding.is_equivalent_to(sharding, w.ndim) for w in jax.tree.leaves(params))
@@ -151,7 +155,7 @@ def test_the_state_reports_the_dormant_share(name):
 @each_method
 def test_a_head_whose_task_has_not_begun_is_left_alone(name):
     params = network() | {"later": {"kernel": jnp.ones((16, 2))}}
-    ours = method_forms(name, params, 0.5, {"body": ["head", "later"]}, HE)[0]
+    ours = method_forms(name, params, 0.5, wr.find_units(predict, params, X), HE)[0]
 
     params, state = run(optax.chain(optax.adam(1e-3), ours), 5, params)
 
@@ -198,11 +202,11 @@ def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
         "shrink_and_perturb": {"shrink": 0.5, "perturb": 0.1},
         "knowledge_evolution": {"mask_rng": jax.random.key(1)},
         "selective_reinit": {"grad": jax.grad(loss)(params)},
-        "redo": {"activations": SEEN},
-        "continual_backprop": {"activations": SEEN, "usage": wr.methods.initial_usage(params, WIRING)}
+        "redo": {"inputs": BATCH},
+        "continual_backprop": {"inputs": BATCH, "usage": wr.methods.initial_usage(UNITS)}
         | {"replacement_rate": 0.2, "maturity": 0},
     }[name]
-    apply, where = getattr(wr.methods, f"apply_{name}"), WIRING if "activations" in options else RATES
+    apply, where = getattr(wr.methods, f"apply_{name}"), UNITS if "inputs" in options else RATES
 
     after, *_, mask = apply(params, KEY, where, HE, **options, return_mask=True)
 
@@ -213,17 +217,17 @@ def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @each_method
 def test_strict_settings_of_jax(name, dtype):
-    params, seen = network(dtype), jax.tree.map(lambda x: x.astype(dtype), SEEN)
+    params, seen = network(dtype), (jnp.asarray(X, dtype),)
     adam = optax.adam(1e-3)  # Its own bias correction needs the standard promotion.
     adam = adam._replace(update=jax.numpy_dtype_promotion("standard")(adam.update))
     with strict():
-        reset, pure = method_forms(name, params, RATES, WIRING, HE)
+        reset, pure = method_forms(name, params, RATES, UNITS, HE)
         tx = wr.with_restart(adam, reset)
         state = jax.jit(tx.init)(params)
-        update = jax.jit(lambda state, params, seen: tx.update(params, state, params, activations=seen)[1])
+        update = jax.jit(lambda state, params, seen: tx.update(params, state, params, inputs=seen)[1])
         for count in range(4):
             state = update(state, params, seen)
-            after = pure(params, count, grad=params, activations=seen)
+            after = pure(params, count, grad=params, inputs=seen)
 
     assert state.link_state.resets > 0 and np.any(after["head"]["kernel"] != params["head"]["kernel"])
 

@@ -16,7 +16,7 @@ from wr_jax._optax.placement import check_placement
 from wr_jax._optax.restart import restart
 from wr_jax._optax.state import WeightsResetState
 from wr_jax._reset import Rule, redraw, replace
-from wr_jax._select.paths import is_weight
+from wr_jax._select.paths import is_weight, with_leaves
 from wr_jax._settings import Initializers, Rates, Settings
 from wr_jax._sharding import allow_transfers
 from wr_jax._timing import Clock, make_clock, when
@@ -86,6 +86,7 @@ class Transformation:
     Attributes:
         inputs: From `params` and the keywords of `update`, to the keywords of the rule. `rng` is always among them.
         first_state: From `params`, to the rule's first state.
+        measure: From the updated `params` and those keywords, to others in their place. It runs only when due.
         observe: For a method that has no period: `(params, state, **inputs) -> (state, due)`, on every update.
     """
 
@@ -96,6 +97,7 @@ class Transformation:
     check: bool
     inputs: Callable[[Any, Mapping[str, Any]], dict[str, Any]] = lambda params, extra: {}
     first_state: Callable[[Any], Any] = lambda params: None
+    measure: Callable[..., dict[str, Any]] | None = None
     observe: Callable[..., tuple[Any, Any]] | None = None
 
     @allow_transfers
@@ -142,8 +144,14 @@ class Transformation:
         # Equinox gives a frozen leaf no update at all.
         steps = [jnp.zeros_like(w) if u is None else u for w, u in zip(weights, given, strict=True)]
         trainable = [u is not None for u in given]
+
+        def updated_params() -> Any:
+            moving = [at for at, u in enumerate(flat_updates) if u is not None and is_weight(flat[at])]
+            arrays = _updated([flat[at] for at in moving], [flat_updates[at] for at in moving])
+            return with_leaves(params, dict(zip(moving, arrays, strict=True)))
+
         if self.observe:
-            method, due = self.observe(plan.merge(flat, _updated(weights, steps)), state.method, **inputs)
+            method, due = self.observe(updated_params(), state.method, **inputs)
             state = state._replace(method=method)
         if self.check:
             others = list(filter(is_weight, jax.tree.leaves(plan.merge(flat, [None] * len(weights)))))
@@ -156,7 +164,8 @@ class Transformation:
             may_change = jnp.array(trainable, bool) & (state.moved[:-1] | ~state.moved.any() | (not self.check))
             selection = dataclasses.replace(selection, trainable=may_change)
             key, updated = jax.random.fold_in(root, epoch), _updated(weights, steps)
-            after, masks, method = replace(self.rule, True, selection, updated, key, state.method, inputs)
+            keywords = self.measure(updated_params(), **inputs) if self.measure else inputs
+            after, masks, method = replace(self.rule, True, selection, updated, key, state.method, keywords)
             steps, shares = _to_updates(weights, steps, after, masks)
             state = state._replace(resets=state.resets + 1, replaced=plan.by_path(shares), method=method)
             return steps, state, restart(optimizer, plan.by_path(masks)) if optimizer and masks else optimizer

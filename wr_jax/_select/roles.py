@@ -10,6 +10,12 @@ def is_bias(path: str) -> bool:
     return path.rpartition("/")[2] in _BIASES
 
 
+def is_embedding(path: str) -> bool:
+    """Whether this leaf is named as a table of embeddings."""
+    layer, _, name = path.rpartition("/")
+    return name not in ("kernel", "w") and ("emb" in name.lower() or "embed" in layer.lower() or name in ("wte", "wpe"))
+
+
 def why_not_a_kernel(path: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """Why a layer's initializer would be a guess for this leaf, or None if it is a kernel in JAX's layout."""
     layer, slash, name = path.rpartition("/")
@@ -18,7 +24,7 @@ def why_not_a_kernel(path: str, shapes: Mapping[str, tuple[int, ...]]) -> str | 
         return "it holds batch statistics"
     if name in ("scale", "gamma"):
         return "it is a norm's scale, which may start at one or at zero"
-    if name not in ("kernel", "w") and ("emb" in name.lower() or "embed" in layer.lower() or name in ("wte", "wpe")):
+    if is_embedding(path):
         return "it is an embedding, whose spread does not follow from its shape"
     if name == "weight" or name.startswith("weight_"):
         return "a leaf named `weight` is usually laid out (out, in), the reverse of JAX's default"

@@ -58,14 +58,16 @@ def _run_scan(equation: Any, inputs: list[Any], places: set[Place]) -> Any:
 def as_matrix(group: Group, kept: dict[Place, Any]) -> jax.Array:
     """A group's activations in float32, as (*layers, rows, units). Each place in an image or a sequence is a row."""
 
-    def rows(array: jax.Array, ids: np.ndarray) -> jax.Array:
-        own = [at for at, size in enumerate(ids.shape) if size > 1]
-        flat = jnp.moveaxis(array, own, range(len(own))).reshape(ids.size, -1)
-        order = np.argsort(ids, axis=None, kind="stable")[np.sum(ids < 0) :]
-        flat = flat if np.array_equal(order, np.arange(ids.size)) else flat[order]
-        return flat.reshape(*group.shape, -1).swapaxes(-1, -2).astype(jnp.float32)
-
     def stacked(arrays: list[jax.Array]) -> jax.Array:
-        return jnp.concatenate([rows(array, tap.ids) for array, tap in zip(arrays, group.taps, strict=True)], axis=-2)
+        return jnp.concatenate([by_unit(group, x, tap.ids) for x, tap in zip(arrays, group.taps, strict=True)], axis=-2)
 
     return with_auto_axes(stacked, [kept[tap.place] for tap in group.taps])
+
+
+def by_unit(group: Group, array: jax.Array, ids: np.ndarray) -> jax.Array:
+    """An array's entries in float32, as (*layers, rows, units). Rows that share an entry of `ids` are adjacent."""
+    own = [at for at, size in enumerate(ids.shape) if size > 1]
+    flat = jnp.moveaxis(array, own, range(len(own))).reshape(ids.size, -1)
+    order = np.argsort(ids, axis=None, kind="stable")[np.sum(ids < 0) :]
+    flat = flat if np.array_equal(order, np.arange(ids.size)) else flat[order]
+    return flat.reshape(*group.shape, -1).swapaxes(-1, -2).astype(jnp.float32)

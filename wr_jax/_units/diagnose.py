@@ -1,6 +1,6 @@
 """Measures of a network's ability to go on learning."""
 
-import math
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from wr_jax._select.paths import by_path
 from wr_jax._sharding import allow_transfers, with_auto_axes
+from wr_jax._units.activations import by_unit
 from wr_jax._units.find import Units
-from wr_jax._units.groups import Group, Part
+from wr_jax._units.groups import Group
 
 
 @allow_transfers
@@ -47,12 +48,9 @@ def diagnose(params: Any, units: Units, *inputs: Any, tau: float = 0.1) -> dict[
     """
     measures, weights = check_units(units).measure(_of_activations, params, inputs), by_path(params)
     for name, group in units.groups.items():
-        means = measures[name].pop("means")
-        squares = sum(sum_by_unit(group, part, jnp.abs(weights[part.path]).astype("f4") ** 2) for part in group.kernels)
-        measures[name] |= {
-            "dormant": is_dormant(means, tau).astype("f4").mean(-1),
-            "weight_norm": jnp.sqrt(jnp.sum(squares, -1)),
-        }
+        kernels = [weights[part.path] for part in group.kernels]
+        measures[name]["weight_norm"] = with_auto_axes(functools.partial(_norm, group), kernels)
+        measures[name]["dormant"] = is_dormant(measures[name].pop("means"), tau).astype("f4").mean(-1)
     return measures
 
 
@@ -71,14 +69,9 @@ def is_dormant(scores: jax.Array, tau: Any) -> jax.Array:
     return (scores <= tau * mean) & jnp.isfinite(mean)
 
 
-def sum_by_unit(group: Group, part: Part, array: jax.Array) -> jax.Array:
-    """For each unit, the sum of its entries in an array that has the shape of a leaf."""
-
-    def add(array: jax.Array) -> jax.Array:
-        sums = array.sum([at for at, size in enumerate(part.ids.shape) if size == 1], jnp.float32)
-        return jax.ops.segment_sum(sums.ravel(), part.ids.ravel(), math.prod(group.shape)).reshape(group.shape)
-
-    return with_auto_axes(add, array)
+def _norm(group: Group, kernels: list[jax.Array]) -> jax.Array:
+    matrices = [by_unit(group, w, part.ids) for w, part in zip(kernels, group.kernels, strict=True)]
+    return jnp.linalg.norm(jnp.concatenate(matrices, -2), axis=(-2, -1))
 
 
 def _of_activations(group: Group, matrix: jax.Array) -> dict[str, jax.Array]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from wr_jax._units.axes import Axis, atoms, coordinates, terms
@@ -31,6 +32,7 @@ class Tap(NamedTuple):
     ids: np.ndarray
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
     """Units that some weights produce and others read.

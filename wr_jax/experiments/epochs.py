@@ -8,7 +8,7 @@ import numpy as np
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Split
 from wr_jax.experiments.errors import UserError
-from wr_jax.experiments.model import Network, make_optimizer
+from wr_jax.experiments.model import Network
 from wr_jax.experiments.resets import reset_between_epochs, with_resets
 from wr_jax.experiments.steps import initial_params, train_epoch
 
@@ -29,7 +29,10 @@ def first_state(config: Config, network: Network, split: Split) -> dict[str, Any
     """The weights and the optimizer's state before any training."""
     init_key, _, reset_key = _keys(config)
     params = initial_params(Network(network.classes, network.width), split.images.shape[1:], init_key)
-    return {"params": params, "optimizer": jax.jit(with_resets(config, make_optimizer(config), reset_key).init)(params)}
+    return {
+        "params": params,
+        "optimizer": jax.jit(with_resets(config, network, split.images.shape[1:], reset_key).init)(params),
+    }
 
 
 def next_state(config: Config, network: Network, split: Split, state: dict[str, Any], done: int) -> dict[str, Any]:

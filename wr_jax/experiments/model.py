@@ -26,9 +26,10 @@ class Network(nn.Module):
     dropout: float = 0.0
     gaussian_dropout: float = 0.0
     gaussian_noise: float = 0.0
+    plain_convolutions: bool = False  # JAX's own, which `wr.find_units` can follow.
 
     def setup(self) -> None:
-        product = convolve_in_bfloat16 if self.bfloat16 else convolve
+        product = None if self.plain_convolutions else convolve_in_bfloat16 if self.bfloat16 else convolve
         for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
             init: Any = KERNEL_INITIALIZERS[name]
             setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=product))
@@ -40,16 +41,12 @@ class Network(nn.Module):
 
     def features(self, images: jax.Array) -> jax.Array:
         """The convolutions, flattened."""
-        return self.maps(images)[-1].reshape(len(images), -1)
-
-    def maps(self, images: jax.Array) -> list[jax.Array]:
-        """The activations of each convolution."""
         if jnp.issubdtype(images.dtype, jnp.floating):  # Scaled to [0, 1] already, they would all look black.
             raise TypeError(f"The network takes uint8 pixels from 0 to 255 and scales them itself, not {images.dtype}.")
-        maps = [images.astype(jnp.float32) / 255]
+        x = images.astype(jnp.float32) / 255
         for name in LAYERS[:4]:
-            maps.append(nn.relu(getattr(self, name)(maps[-1])))
-        return maps[1:]
+            x = nn.relu(getattr(self, name)(x))
+        return x.reshape(len(images), -1)
 
     @nn.compact
     def head(self, features: jax.Array, *, train: bool = False) -> tuple[jax.Array, jax.Array]:
@@ -74,18 +71,16 @@ def make_network(config: Config, classes: int) -> Network:
 
 def training_loss(
     network: Network, l1l2: float, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The mean cross-entropy of a batch's `counted` examples, plus the L1+L2 penalty; and the hidden activations."""
+) -> jax.Array:
+    """The mean cross-entropy of a batch's `counted` examples, plus the L1+L2 penalty."""
     bound = network.bind({"params": params}, rngs={"dropout": key})
-    maps = bound.maps(images)
-    hidden, logits = bound.head(maps[-1].reshape(len(images), -1), train=True)
-    activations = dict(zip(LAYERS, [*maps, hidden], strict=False))
+    hidden, logits = bound.head(bound.features(images), train=True)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     if not l1l2:
-        return jnp.mean(losses, where=counted), activations
+        return jnp.mean(losses, where=counted)
     losses += l1l2 * (_penalty(hidden).sum(1) + _penalty(nn.softmax(logits)).sum(1))
     weights = jax.tree.leaves((params["dense"], params["dense_1"]))
-    return jnp.mean(losses, where=counted) + l1l2 * sum(_penalty(w).sum() for w in weights), activations
+    return jnp.mean(losses, where=counted) + l1l2 * sum(_penalty(w).sum() for w in weights)
 
 
 def make_optimizer(config: Config) -> optax.GradientTransformation:

@@ -4,17 +4,15 @@ The paper's method runs between epochs, as the authors' does. The other methods,
 that follow the optimizer.
 """
 
-import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
 import wr_jax as wr
-from wr_jax.experiments.config import LAYERS, Config
-from wr_jax.experiments.model import INITIALIZERS
-
-_WIRING = dict(itertools.pairwise(LAYERS))
+from wr_jax.experiments.config import Config
+from wr_jax.experiments.model import INITIALIZERS, Network, make_optimizer
 
 
 def reset_between_epochs(config: Config, params: Any, key: jax.Array, done: int) -> Any:
@@ -25,14 +23,23 @@ def reset_between_epochs(config: Config, params: Any, key: jax.Array, done: int)
     return wr.reset_if_due(params, key, _rates(config), INITIALIZERS, **timing)
 
 
-def with_resets(config: Config, optimizer: Any, key: jax.Array) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, and the run's transformation if it has one. `update` takes `epoch`, `grad` and `activations`."""
+def with_resets(config: Config, network: Network, image_shape: Any, key: jax.Array) -> Any:
+    """The run's optimizer, and its transformation if it has one. `update` takes `epoch`, `grad` and `inputs`."""
     if not config.in_optimizer:
-        return optax.with_extra_args_support(optimizer)
-    return (wr.with_restart if config.restart else optax.chain)(optimizer, _transformation(config, key))
+        return optax.with_extra_args_support(make_optimizer(config))
+    reset = _transformation(config, lambda: hidden_units(network, image_shape), key)
+    return (wr.with_restart if config.restart else optax.chain)(make_optimizer(config), reset)
 
 
-def _transformation(config: Config, key: jax.Array) -> optax.GradientTransformation:
+def hidden_units(network: Network, image_shape: Any) -> wr.Units:
+    """The units of every layer but the last, measured with no noise."""
+    plain = Network(network.classes, network.width, plain_convolutions=True)
+    images = jax.ShapeDtypeStruct((1, *image_shape), "u1")
+    shapes = jax.eval_shape(plain.init, jax.random.key(0), images)["params"]
+    return wr.find_units(lambda params, images: plain.apply({"params": params}, images), shapes, images)
+
+
+def _transformation(config: Config, units: Callable[[], wr.Units], key: jax.Array) -> optax.GradientTransformation:
     # The chain is our own, so there is nothing to check.
     common: dict[str, Any] = {"initializers": INITIALIZERS, "rng": key, "check": False}
     timed = common | {"steps_per_epoch": None, "every": config.every, "stop_epoch": config.stop_epoch}
@@ -47,9 +54,9 @@ def _transformation(config: Config, key: jax.Array) -> optax.GradientTransformat
         case "selective_reinit":
             return wr.methods.selective_reinit(_rates(config), **timed)
         case "redo":
-            return wr.methods.redo(_WIRING, tau=config.tau, **timed)
+            return wr.methods.redo(units(), tau=config.tau, **timed)
         case "continual_backprop":
-            return wr.methods.continual_backprop(_WIRING, replacement_rate=config.replacement_rate, **common)
+            return wr.methods.continual_backprop(units(), replacement_rate=config.replacement_rate, **common)
 
 
 def _rates(config: Config) -> dict[str, Any]:

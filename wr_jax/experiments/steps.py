@@ -18,7 +18,7 @@ import optax
 import wr_jax as wr
 from wr_jax.experiments.config import Config, Resets
 from wr_jax.experiments.data import Split
-from wr_jax.experiments.model import Network, make_optimizer, training_loss
+from wr_jax.experiments.model import Network, training_loss
 from wr_jax.experiments.resets import with_resets
 
 _CHUNK = 32  # Batches.
@@ -69,17 +69,15 @@ def train_epoch(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_XLA)
 def _train_chunk(network: Network, config: Config, state: Any, chunk: Chunk, key: Any, number: int, done: int) -> Any:
-    optimizer = with_resets(config, make_optimizer(config), key)  # An update takes the reset's key from the state.
+    # An update takes the reset's key from the state.
+    optimizer = with_resets(config, network, chunk.images.shape[2:], key)
 
     def step(at: jax.Array, state: Any) -> Any:
         params, opt_state = state
         noise = wr.fused_key(jax.random.fold_in(key, number * _CHUNK + at))
         batch = chunk.images[at], chunk.labels[at], chunk.counted[at]
-        grads, activations = jax.grad(training_loss, 2, has_aux=True)(network, config.l1l2, params, noise, *batch)
-        # These are outputs of a ReLU, so their mean over the examples that count says all that a method reads.
-        shares = batch[2] / batch[2].sum()
-        activations = {name: jnp.tensordot(shares, x, 1) for name, x in activations.items()}
-        updates, opt_state = optimizer.update(grads, opt_state, params, epoch=done, grad=grads, activations=activations)
+        grads = jax.grad(training_loss, 2)(network, config.l1l2, params, noise, *batch)
+        updates, opt_state = optimizer.update(grads, opt_state, params, epoch=done, grad=grads, inputs=batch[:1])
         return optax.apply_updates(params, updates), opt_state
 
     return jax.lax.fori_loop(0, chunk.batches, step, state)

@@ -2,10 +2,10 @@
 
 from wr_jax.methods._continual_backprop import Usage, apply_continual_backprop, continual_backprop, initial_usage
 from wr_jax.methods._knowledge_evolution import apply_knowledge_evolution, knowledge_evolution
+from wr_jax.methods._recycling import UnitsState
 from wr_jax.methods._redo import apply_redo, redo
 from wr_jax.methods._selective_reinit import apply_selective_reinit, selective_reinit
 from wr_jax.methods._shrink_and_perturb import apply_shrink_and_perturb, shrink_and_perturb
-from wr_jax.methods._units import UnitsState, dormant_share
 
 __all__ = [
     "UnitsState",
@@ -16,7 +16,6 @@ __all__ = [
     "apply_selective_reinit",
     "apply_shrink_and_perturb",
     "continual_backprop",
-    "dormant_share",
     "initial_usage",
     "knowledge_evolution",
     "redo",

@@ -1,32 +1,45 @@
 """Continual backprop: replacing the least useful units, a few at a time."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from wr_jax._arguments import INT32_MAX, as_key, whole_number
 from wr_jax._draw.values import Selection
-from wr_jax._optax.transformation import Transformation, needed
+from wr_jax._optax.transformation import Transformation
 from wr_jax._reset import apply_rule
+from wr_jax._select.paths import by_path
 from wr_jax._settings import Initializers
 from wr_jax._sharding import allow_transfers, with_auto_axes
 from wr_jax._timing import make_clock
+from wr_jax._units.activations import by_unit
+from wr_jax._units.diagnose import check_units, is_dormant
+from wr_jax._units.find import Units
+from wr_jax._units.groups import Group
 from wr_jax.methods._options import number
-from wr_jax.methods._units import UnitsState, activity, dormant, pick_activations, recycle, shares, units_state
-from wr_jax.methods._wiring import Layer, UnitSettings, Wiring, checked, find_layers
+from wr_jax.methods._recycling import (
+    UnitSettings,
+    UnitsState,
+    batch_of,
+    measure_batch,
+    recycle,
+    units_state,
+)
 
 
 class Usage(NamedTuple):
-    """What continual backprop remembers of a layer.
+    """What continual backprop remembers of a group of units.
 
     Attributes:
         utility: Each unit's running mean, before the correction for its age.
         age: Its number of steps since it was replaced.
-        owed: The fraction of a unit that is carried over.
+        owed: For each layer, the fraction of a unit that is carried over.
     """
 
     utility: jax.Array
@@ -35,128 +48,139 @@ class Usage(NamedTuple):
 
 
 @allow_transfers
-def initial_usage(params: Any, wiring: Wiring) -> dict[str, Usage]:
+def initial_usage(units: Units) -> dict[str, Usage]:
     """The `usage` for the first call of `apply_continual_backprop`.
 
     Args:
-        params: As for `apply_redo`.
-        wiring: As for `apply_redo`.
+        units: From `wr.find_units`.
 
     Returns:
-        A `Usage` for each layer, under its path.
+        A `Usage` for each group, under its name.
 
     Examples:
-        >>> params = {"hidden": {"kernel": jnp.ones((1, 2))}, "head": {"kernel": jnp.ones((2, 1))}}
-        >>> print(initial_usage(params, {"hidden": "head"})["hidden"].age)
+        >>> import jax.numpy as jnp
+        >>> import wr_jax as wr
+        >>> params, x = {"hidden": jnp.array([[-5.0, 5.0]]), "head": jnp.full((2, 1), 5.0)}, jnp.ones((4, 1))
+        >>> units = wr.find_units(lambda p, x: jax.nn.relu(x @ p["hidden"]) @ p["head"], params, x)
+        >>> print(initial_usage(units)["hidden"].age)
         [0 0]
     """
-    return {
-        layer.name: Usage(jnp.zeros(layer.units, "f4"), jnp.zeros(layer.units, "i4"), jnp.zeros((), "f4"))
-        for layer in find_layers(params, wiring)
-    }
+    shapes = {name: group.shape for name, group in check_units(units).groups.items()}
+    return {name: Usage(jnp.zeros(x, "f4"), jnp.zeros(x, "i4"), jnp.zeros(x[:-1], "f4")) for name, x in shapes.items()}
 
 
 @allow_transfers
 def apply_continual_backprop(
     params: Any,
     rng: chex.PRNGKey,
-    wiring: Wiring,
+    units: Units,
     initializers: Initializers,
     *,
-    activations: Mapping[str, Any],
+    inputs: Sequence[Any],
     usage: Mapping[str, Usage],
     replacement_rate: float = 1e-4,
     decay: float = 0.99,
     maturity: int = 100,
+    axis_name: Hashable | None = None,
     return_mask: bool = False,
 ) -> Any:
     """One step: updates each unit's utility, and recycles the least useful, as `apply_redo` does.
 
-    Utility is a running mean of the unit's mean absolute activation times its mean absolute outgoing weight.
+    Utility is a running mean of the unit's mean absolute activation times its mean absolute outgoing weight. Where a
+    channel is flattened into a dense layer, that product is taken at each place and then averaged.
 
     Args:
         params: As for `apply_redo`.
         rng: As for `apply_redo`.
-        wiring: As for `apply_redo`.
+        units: As for `apply_redo`.
         initializers: As for `apply_redo`.
-        activations: As for `apply_redo`.
+        inputs: As for `apply_redo`.
         usage: From `initial_usage`, and then from the last call.
         replacement_rate: The share of a layer's mature units to replace at each step. Fractions are carried over.
         decay: Of the running mean.
         maturity: A unit is mature after more than this many steps.
-        return_mask: As for `wr.reset`.
+        axis_name: As for `apply_redo`.
+        return_mask: As for `apply_redo`.
 
     Returns:
         The parameters, the next `usage`, and the mask if it was asked for.
 
     Examples:
-        >>> params = {"hidden": {"kernel": jnp.full((1, 2), 5.0)}, "head": {"kernel": jnp.full((2, 1), 5.0)}}
-        >>> wiring, ones = {"hidden": "head"}, jax.nn.initializers.ones
+        >>> import jax.numpy as jnp
+        >>> import wr_jax as wr
+        >>> params, x = {"hidden": jnp.array([[-5.0, 5.0]]), "head": jnp.full((2, 1), 5.0)}, jnp.ones((4, 1))
+        >>> units = wr.find_units(lambda p, x: jax.nn.relu(x @ p["hidden"]) @ p["head"], params, x)
         >>> after, usage = apply_continual_backprop(
-        ...     params, jax.random.key(0), wiring, ones, activations={"hidden": jnp.array([[3.0, 2.0]])},
-        ...     usage=initial_usage(params, wiring), replacement_rate=0.5, maturity=0,
+        ...     params, jax.random.key(0), units, jax.nn.initializers.ones, inputs=(x,), usage=initial_usage(units),
+        ...     replacement_rate=0.5, maturity=0,
         ... )
-        >>> print(after["hidden"]["kernel"], usage["hidden"].age)
-        [[5. 1.]] [1 0]
+        >>> print(after["hidden"], usage["hidden"].age)
+        [[1. 5.]] [0 1]
 
     References:
         Dohare et al., "Loss of Plasticity in Deep Continual Learning", Nature 632, 2024.
     """
-    key, options = as_key(rng), _options(replacement_rate, decay, maturity)
+    key, settings, options = as_key(rng), UnitSettings(units, initializers), _options(replacement_rate, decay, maturity)
     shapes = {name: jnp.shape(each[0]) for name, each in usage.items()} if isinstance(usage, Mapping) else None
-    if shapes != {layer.name: (layer.units,) for layer in find_layers(params, wiring)}:
-        raise ValueError("`usage` does not fit these layers. Start it with `initial_usage(params, wiring)`.")
-    inputs = _inputs(params, wiring, activations, options)
-    state, due = _observe(params, units_state(wiring, usage), **inputs)
-    settings = UnitSettings(wiring, initializers)
+    if shapes != {name: group.shape for name, group in units.groups.items()}:
+        raise ValueError("`usage` does not fit these units. Start it with `initial_usage(units)`.")
+    state, due = _observe(units, options, axis_name, params, units_state(units, dict(usage)), inputs)
+    fixed = {"groups": units.groups, "options": options}
     params, state, *mask = apply_rule(
-        _replace_owed, settings, params, key, inputs, state=state, due=due, return_mask=return_mask
+        _replace_owed, settings, params, key, fixed, state=state, due=due, return_mask=return_mask
     )
     return params, state.usage, *mask
 
 
 def continual_backprop(
-    wiring: Wiring,
+    units: Units,
     initializers: Initializers,
     *,
     replacement_rate: float = 1e-4,
     decay: float = 0.99,
     maturity: int = 100,
+    axis_name: Hashable | None = None,
     rng: chex.PRNGKey,
     check: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """`apply_continual_backprop` as an optax transformation.
 
-    Pass every update its batch's activations: `tx.update(grads, opt_state, params, activations=...)`. The method
-    has no period, so the state's `epoch` counts updates.
+    Pass every update its batch: `tx.update(grads, opt_state, params, inputs=(x,))`. The method has no period, so the
+    model is run on every batch, and the state's `epoch` counts updates.
 
     Args:
-        wiring: As for `apply_continual_backprop`.
+        units: As for `apply_continual_backprop`.
         initializers: As for `apply_continual_backprop`.
         replacement_rate: As for `apply_continual_backprop`.
         decay: As for `apply_continual_backprop`.
         maturity: As for `apply_continual_backprop`.
+        axis_name: As for `apply_continual_backprop`.
         rng: As for `wr.weights_reset`.
         check: As for `wr.weights_reset`.
 
     Returns:
-        A transformation whose state is a `wr.WeightsResetState`.
+        A transformation whose state is a `wr.WeightsResetState`, with a `UnitsState` for its `method`.
 
     Examples:
-        >>> from wr_jax import he_normal, with_restart
-        >>> reset = continual_backprop({"hidden": "head"}, he_normal(), rng=jax.random.key(0))
-        >>> tx = with_restart(optax.adam(1e-3), reset)
+        >>> import jax.numpy as jnp
+        >>> import wr_jax as wr
+        >>> params, x = {"hidden": jnp.array([[-5.0, 5.0]]), "head": jnp.full((2, 1), 5.0)}, jnp.ones((4, 1))
+        >>> units = wr.find_units(lambda p, x: jax.nn.relu(x @ p["hidden"]) @ p["head"], params, x)
+        >>> tx = wr.with_restart(optax.adam(1e-3), continual_backprop(units, wr.he_normal(), rng=jax.random.key(0)))
+        >>> updates, state = tx.update(params, tx.init(params), params, inputs=(x,))
     """
-    wiring, options = dict(checked(wiring)), _options(replacement_rate, decay, maturity)
-
-    def inputs(params: Any, extra: Any) -> dict[str, Any]:
-        return _inputs(params, wiring, needed(extra, "activations", "by layer", "continual_backprop"), options)
-
-    def first_state(params: Any) -> UnitsState:
-        return units_state(wiring, initial_usage(params, wiring))
-
-    settings, clock = UnitSettings(wiring, initializers), make_clock(1, 1, None)
-    return Transformation(_replace_owed, settings, clock, rng, check, inputs, first_state, _observe).as_optax()
+    options = _options(replacement_rate, decay, maturity)
+    return Transformation(
+        _replace_owed,
+        UnitSettings(units, initializers),
+        make_clock(1, 1, None),
+        rng,
+        check,
+        inputs=lambda params, extra: batch_of(extra, "continual_backprop"),
+        first_state=lambda params: units_state(units, initial_usage(units)),
+        measure=lambda params, inputs: {"groups": units.groups, "options": options},
+        observe=functools.partial(_observe, units, options, axis_name),
+    ).as_optax()
 
 
 class _Options(NamedTuple):
@@ -170,47 +194,47 @@ def _options(replacement_rate: Any, decay: Any, maturity: Any) -> _Options:
     return _Options(rate, number("decay", decay, under=1), whole_number("maturity", maturity, least=0))
 
 
-def _inputs(params: Any, wiring: Wiring, activations: Any, options: _Options) -> dict[str, Any]:
-    layers = find_layers(params, wiring)
-    return {"layers": layers, "activations": pick_activations(layers, activations), "options": options}
-
-
-def _replace_owed(
-    selection: Selection, weights: Any, key: Any, state: Any, *, layers: Any, options: Any, **_: Any
-) -> Any:
+def _replace_owed(selection: Selection, weights: Any, key: Any, state: Any, *, groups: Any, options: _Options) -> Any:
     """The rule: replaces the whole number of units that each layer owes."""
     chosen, usage = {}, {}
     for name, (utility, age, owed) in state.usage.items():
         mature = age > options.maturity
         corrected = jnp.where(mature, utility / (1 - options.decay ** age.astype(jnp.float32)), jnp.inf)
-        chosen[name] = out = mature & (jnp.argsort(jnp.argsort(corrected)).astype(jnp.float32) < jnp.floor(owed))
+        ranks = jnp.argsort(jnp.argsort(corrected)).astype(jnp.float32)
+        chosen[name] = out = mature & (ranks < jnp.floor(owed)[..., None])
         usage[name] = Usage(jnp.where(out, 0, utility), jnp.where(out, 0, age), owed % 1)
-    return *recycle(layers, chosen, selection, weights, key), state._replace(usage=usage)
+    return *recycle(groups, chosen, selection, weights, key), state._replace(usage=usage)
 
 
-def _observe(params: Any, state: UnitsState, *, layers: Any, activations: Any, options: _Options) -> Any:
+def _observe(units: Units, options: _Options, axis_name: Any, params: Any, state: UnitsState, inputs: Any) -> Any:
     """The state, brought up to date, and whether any layer owes a whole unit."""
-    flat = jax.tree.leaves(params)
-    outgoing = {layer.name: [flat[leaf.position] for leaf, _ in layer.outgoing] for layer in layers}
-    return _age(layers, outgoing, activations, dict(state.usage), options)
+    activity, weights = measure_batch(_mean_at_each_place, units, params, inputs, axis_name), by_path(params)
+    outgoing = {name: [weights[part.path] for part in group.outgoing] for name, group in units.groups.items()}
+    return _age(units.groups, activity, outgoing, state.usage, options)
+
+
+def _mean_at_each_place(group: Group, matrix: jax.Array) -> jax.Array:
+    """Mean absolute values as (*layers, places, units). There are several places only after a flatten."""
+    ids, *rest = [x.ids.ravel() for x in (*group.taps, *group.outgoing)]
+    are_alike = len(group.taps) == 1 and all(np.array_equal(ids, other) for other in rest)
+    places = int(np.sum(ids == 0)) if are_alike else 1
+    return jnp.abs(matrix).reshape(*group.shape[:-1], places, -1, group.shape[-1]).mean(-2)
 
 
 @jax.jit
-def _age(layers: tuple[Layer, ...], outgoing: Any, activations: Any, usage: Any, options: _Options) -> Any:
-    def magnitude(layer: Layer, kernels: list[jax.Array]) -> jax.Array:
-        views = [w.reshape(-1, layer.units, piece.run) for w, piece in zip(kernels, layer.outgoing, strict=True)]
-        total = sum(jnp.abs(view).sum(2, dtype=jnp.float32).sum(0) for view in views)
-        return jnp.asarray(total) * (layer.units / sum(w.size for w in kernels))
+def _age(groups: Mapping[str, Group], activity: Any, outgoing: Any, usage: Any, options: _Options) -> Any:
+    def magnitude(group: Group, kernels: list[jax.Array]) -> jax.Array:
+        matrices = [by_unit(group, w, part.ids) for w, part in zip(kernels, group.outgoing, strict=True)]
+        total = sum(_mean_at_each_place(group, matrix) * matrix.shape[-2] for matrix in matrices)
+        return jnp.asarray(total) / sum(matrix.shape[-2] for matrix in matrices)
 
-    outgoing, activations = jax.lax.stop_gradient((outgoing, activations))
-    weights = with_auto_axes(
-        lambda given: {layer.name: magnitude(layer, given[layer.name]) for layer in layers}, outgoing
-    )
-    means, older = activity(layers, activations), {}
+    older, silent = {}, {}
     for name, (utility, age, owed) in usage.items():
+        weights = with_auto_axes(functools.partial(magnitude, groups[name]), jax.lax.stop_gradient(outgoing[name]))
         age = jnp.minimum(age, INT32_MAX - 1) + 1
-        running = options.decay * utility + (1 - options.decay) * means[name] * weights[name]
+        running = options.decay * utility + (1 - options.decay) * (activity[name] * weights).mean(-2)
         utility = jnp.where(jnp.isfinite(running), running, utility)  # One overflow must not last for ever.
-        owed += options.replacement_rate * jnp.sum(age > options.maturity, dtype=jnp.float32)
+        owed += options.replacement_rate * jnp.sum(age > options.maturity, -1, dtype=jnp.float32)
         older[name] = Usage(utility.astype(jnp.float32), age, owed.astype(jnp.float32))
-    return UnitsState(shares(dormant(means, 0)), older), jnp.stack([each.owed for each in older.values()]).max() >= 1
+        silent[name] = is_dormant(activity[name].mean(-2), 0).astype(jnp.float32).mean(-1)
+    return UnitsState(silent, older), jnp.stack([each.owed.max() for each in older.values()]).max() >= 1

@@ -15,6 +15,7 @@ from wr_jax._optax.transformation import Transformation, needed
 from wr_jax._reset import apply_rule
 from wr_jax._select.paths import by_path
 from wr_jax._select.plan import Plan
+from wr_jax._select.roles import is_embedding
 from wr_jax._settings import Initializers, Rates, Settings
 from wr_jax._sharding import refuse_shards, with_auto_axes
 from wr_jax._timing import make_clock
@@ -37,7 +38,8 @@ def apply_selective_reinit(
     """Redraws the least useful weights of each selected leaf.
 
     A leaf's rate is the method's `k`, and 1e-5 is in use. With an array of rates, each part of the leaf that has its
-    own rate is judged alone. A leaf with a utility that is not finite is left as it is.
+    own rate is judged alone. A leaf with a utility that is not finite is left as it is, and so are the rows
+    of an embedding that the batch lacks.
 
     Args:
         params: As for `wr.reset`.
@@ -147,8 +149,10 @@ def _reinitialise(choose: Any, selection: Selection, weights: list[Any], key: An
         for leaf, w, g in zip(selection.plan.leaves, weights, grads, strict=True):
             k, w = jnp.clip(jnp.asarray(rates[leaf.rate], jnp.float32), 0, 1), w.astype(at_least_float32(w.dtype))
             utility = jnp.abs(w if g is None else w * g.astype(w.dtype))
-            chosen = choose(utility, k, wrap_words(named(words, f"ties {leaf.path}")))
-            masks.append(chosen & jnp.isfinite(utility.mean()))  # A gradient that overflowed ranks nothing.
+            is_ranked = jnp.isfinite(utility.mean())  # A gradient that overflowed ranks nothing.
+            if g is not None and is_embedding(leaf.path):  # Nor does that of a row which the batch lacks.
+                is_ranked = is_ranked & jnp.any(g != 0, -1, keepdims=True)
+            masks.append(choose(utility, k, wrap_words(named(words, f"ties {leaf.path}"))) & is_ranked)
         return masks
 
     masks = with_auto_axes(select, (weights, grads, selection.rates, key_words(key)), like=weights)
