@@ -89,37 +89,52 @@ def strict():
         yield
 
 
-METHODS = ["shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"]
+BY_RATE = ["shrink_and_perturb", "knowledge_evolution", "selective_reinit"]
+UNTIMED = ["continual_backprop", "continual_backprop, adaptable"]
+METHODS = [*BY_RATE, "redo", "regrama", "calibrated_partial_reset", *UNTIMED]
 
 
 def key_after(epochs):
     return jax.random.fold_in(KEY, jax.device_put(np.uint32(epochs)))
 
 
+@jax.jit
+def _running_mean(old, scores):
+    return {name: 0.99 * (old[name] if old else 1) + 0.01 * score for name, score in scores.items()}
+
+
 def method_forms(name, params, rates, units, init, tau=0.1, **extra_options):
     """A method's transformation with 3 steps an epoch, and `pure(params, count, grad=, inputs=)`, which is what
     it should do after each update in turn."""
+    timed, utility = name not in UNTIMED, "adaptable_contribution" if "adaptable" in name else "contribution"
+    name = name.partition(",")[0]
     options = {
         "shrink_and_perturb": {"shrink": 0.6, "perturb": 0.3},
         "redo": {"tau": tau},
-        "continual_backprop": {"replacement_rate": 0.1, "maturity": 1},
+        "regrama": {"tau": 0.95},
+        "calibrated_partial_reset": {"replacement_rate": 0.3},
+        "continual_backprop": {"replacement_rate": 0.1, "maturity": 1, "utility": utility},
     }.get(name, {})
-    by_unit, timed = name in ("redo", "continual_backprop"), name != "continual_backprop"
-    where, apply = units if by_unit else rates, getattr(wr.methods, f"apply_{name}")
-    usage = [None if timed else wr.methods.initial_usage(units)]
+    where, apply = rates if name in BY_RATE else units, getattr(wr.methods, f"apply_{name}")
+    usage = [None if timed else wr.methods.initial_usage(units, utility)]
 
     def pure(params, count, *, grad, inputs):
         if not timed:
             key = key_after(count)
             params, usage[0] = apply(params, key, where, init, inputs=inputs, usage=usage[0], **options)
             return params
+        if name == "calibrated_partial_reset":
+            usage[0] = _running_mean(usage[0], wr.methods.gradient_scores(grad, units))
         if count == 0 or count % 3:
             return params
         extra = {
             "knowledge_evolution": {"mask_rng": KEY},
             "selective_reinit": {"grad": grad},
             "redo": {"inputs": inputs},
+            "regrama": {"grad": grad},
+            "calibrated_partial_reset": {"utility": usage[0]},
         }.get(name, {})
+        usage[0] = None
         return apply(params, key_after(count // 3), where, init, **options, **extra)
 
     timing = {"steps_per_epoch": 3} if timed else {}

@@ -144,6 +144,48 @@ def test_a_group_norm_that_straddles_a_concatenation():
     assert [group.shape for group in units.groups.values()] == [(8,), (4,), (8,)]
 
 
+def chain(h, stack, **options):
+    return jax.lax.scan(lambda h, w: (jax.nn.relu(h @ w), None), h, stack, **options)[0]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scanned_stack_with_no_skip_connection_has_a_group_for_each_layer(reverse):
+    def apply(p, x):
+        return chain(jax.nn.relu(x @ p["stem"]), p["stack"], reverse=reverse) @ p["head"]
+
+    params = jax.tree.map(
+        np.abs, filled({"stem": np.ones((8, 8)), "stack": np.ones((3, 8, 8)), "head": np.ones((8, 2))})
+    )
+    units = wr.find_units(apply, params, x := np.abs(X))
+    assert_units_are_separate(lambda p, x: apply(p, x) / 100, params, units, x)
+    dead = np.arange(8) // 2 == np.arange(3)[:, None]  # Another quarter in each layer.
+    params["stack"] *= np.where(dead, -1, 1)[:, None]
+
+    measures = wr.diagnose(params, units, x)
+    after = wr.methods.apply_redo(
+        params, KEY, units, {"**": jax.nn.initializers.ones, "stack": jax.nn.initializers.ones}, inputs=(x,), tau=0
+    )
+
+    assert {name: x["dormant"] for name, x in measures.items()} == {"stem": 0} | {f"stack/{n}": 0.25 for n in range(3)}
+    np.testing.assert_array_equal((after["stack"] == 1).any(1), dead)
+    np.testing.assert_allclose(apply(after, x), apply(params, x), rtol=1e-6)
+
+
+def test_a_stack_under_the_scan_of_linen():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.tanh(nn.Dense(8)(nn.tanh(nn.Dense(5)(x)))), None
+
+    model = nn.scan(nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
+    params = filled(jax.eval_shape(model.init, KEY, X, None))
+
+    units = wr.find_units(apply := lambda p, x: model.apply(p, x, None)[0], params, X)
+
+    assert [group.shape for group in units.groups.values()] == [(5,), (8,), (5,), (8,), (5,)] and not units.left_out
+    assert_units_are_separate(apply, params, units, X)
+
+
 @pytest.mark.parametrize(
     ("apply", "reason"),
     [
@@ -157,7 +199,8 @@ def test_a_group_norm_that_straddles_a_concatenation():
         (lambda p, h: h @ p["a"].T, "same weights produce and read"),
         (lambda p, h: jnp.tanh(h @ p["b"]) @ p["b"] @ p["c"], "same weights produce and read"),
         (lambda p, h: jax.lax.cond(h[0, 0] > 0, jnp.sin, jnp.cos, h) @ p["b"], "no rule for `cond`"),
-        (lambda p, h: jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, p["stack"])[0] @ p["b"], "one layer of a"),
+        (lambda p, h: chain(h, 2 * p["stack"]) @ p["b"], "one layer of a"),
+        (lambda p, h: chain(h, p["stack"]) @ p["stack"][0], "one layer of a"),
     ],
 )
 def test_what_cannot_be_followed_is_left_out_with_the_reason(apply, reason):

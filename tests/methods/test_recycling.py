@@ -13,6 +13,7 @@ from support import HE, KEY, X, network
 import wr_jax as wr
 from wr_jax import methods
 
+ONES = jax.nn.initializers.ones
 IMAGES = np.random.default_rng(0).normal(size=(16, 4, 4, 8)).astype("f4")
 
 
@@ -98,6 +99,37 @@ def test_each_member_of_an_ensemble_replaces_its_own_share():
     assert (usage.age == 0).sum(1).tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("kind", ["dense", "ensemble", "stack"])
+def test_a_constant_unit_leaves_its_output_in_the_next_bias_whose_history_stays(kind):
+    def layer(x, p):
+        return jnp.tanh(x @ p["kernel"] + p["bias"]), None
+
+    def model(params, x):
+        if kind == "stack":
+            return jax.lax.scan(layer, x, params)[0]
+
+        def two(params):
+            return layer(layer(x, params["a"])[0], params["b"])[0]
+
+        return jax.vmap(two)(params) if kind == "ensemble" else two(params)
+
+    random, stack = np.random.default_rng(0), (2,) * (kind != "dense")
+    a, b = ({"kernel": random.normal(size=(*stack, 12, 12)), "bias": np.ones((*stack, 12))} for _ in range(2))
+    a["kernel"][..., 5] = 1e-7  # Unit 5 is as good as constant, and its incoming weights are not quite zero.
+    a["bias"][..., 5] = 20
+    params = jax.tree.map(jnp.float32, a if kind == "stack" else {"a": a, "b": b})
+    options = {"utility": "adaptable_contribution", "replacement_rate": 0.1, "maturity": 0, "decay": 0, "check": False}
+    reset = methods.continual_backprop(wr.find_units(model, params, X), {"**/kernel": ONES}, rng=KEY, **options)
+    tx = wr.with_restart(optax.sgd(0.0, momentum=0.9), reset)
+
+    updates, state = tx.update(jax.tree.map(jnp.ones_like, params), tx.init(params), params, inputs=(X,))
+
+    after, trace = optax.apply_updates(params, updates), state.optimizer_state[0].trace
+    reader, history = (jax.tree.map(lambda w: w[1], x) if kind == "stack" else x["b"] for x in (after, trace))
+    np.testing.assert_allclose(model(after, X), model(params, X), atol=1e-5)
+    assert not reader["kernel"][..., 5, :].any() and not history["kernel"][..., 5, :].any() and history["bias"].all()
+
+
 def relu_network(params, x):
     return jax.nn.relu(x @ params["body"]["kernel"] + params["body"]["bias"]) @ params["head"]["kernel"]
 
@@ -107,6 +139,7 @@ def relu_network(params, x):
 def test_replicas_with_their_own_batches_stay_equal_or_are_refused(name, form):
     units = wr.find_units(relu_network, network(), X)
     options = {"tau": 0.9, "steps_per_epoch": 2} if name == "redo" else {"replacement_rate": 0.2, "maturity": 0}
+    options |= {"utility": "adaptable_contribution"} if (name, form) == ("continual_backprop", "pmap") else {}
 
     def train(x, axis_name):
         tx, params = getattr(methods, name)(units, HE, rng=KEY, axis_name=axis_name, **options), network()

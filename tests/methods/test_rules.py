@@ -92,6 +92,7 @@ def test_a_batch_that_overflows_or_has_no_gradient_replaces_nothing():
     for value in (jnp.inf, 0):
         grad = jax.tree.map(lambda w, value=value: jnp.zeros_like(w).at[0].set(value), PARAMS)
         chex.assert_trees_all_equal(methods.apply_selective_reinit(PARAMS, KEY, 1e-5, HE, grad=grad), PARAMS)
+        chex.assert_trees_all_equal(methods.apply_regrama(PARAMS, KEY, UNITS, HE, grad=grad), PARAMS)
     chex.assert_trees_all_equal(methods.apply_redo(PARAMS, KEY, UNITS, HE, inputs=batch), PARAMS)
     chex.assert_tree_all_finite(methods.apply_continual_backprop(PARAMS, KEY, UNITS, HE, inputs=batch, usage=usage))
 
@@ -120,28 +121,76 @@ def test_redo_recycles_the_units_at_or_below_tau():
     assert 6 < units.sum() < 12
 
 
-def test_continual_backprop_follows_a_plain_loop():
-    random, options = np.random.default_rng(0), {"replacement_rate": 0.11, "decay": 0.9, "maturity": 3}
-    params, usage = PARAMS, methods.initial_usage(UNITS)
-    utility, age, owed, counts = np.zeros(16), np.zeros(16, int), 0.0, []
+def test_regrama_recycles_the_units_with_little_gradient():
+    grad = jax.grad(loss)(PARAMS)
+    means = np.abs(grad["body"]["kernel"]).mean(0)
+    units = means / means.mean() <= 0.8
+
+    after = methods.apply_regrama(PARAMS, KEY, UNITS, HE, grad=grad, tau=0.8)
+
+    chex.assert_trees_all_close(after, recycled(PARAMS, FRESH, units), atol=1e-7)
+    assert 2 < units.sum() < 12
+
+
+def test_a_calibrated_partial_reset_follows_a_plain_loop():
+    def deep(p, x):
+        return jnp.tanh(jnp.tanh(x @ p["a"] + p["bias"]) @ p["b"]) @ p["c"]
+
+    def draw():
+        shapes = {"a": (12, 6), "bias": (6,), "b": (6, 5), "c": (5, 2)}
+        return {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+
+    random = np.random.default_rng(0)
+    params, xi = draw(), draw()
+    tx = methods.calibrated_partial_reset(
+        wr.find_units(deep, params, X), wr.from_params(xi), decay=0.8, rng=KEY, steps_per_epoch=3, check=False
+    )
+    state, u, expected = tx.init(params), {"a": 1, "b": 1}, dict(params)
+
+    for step in range(7):
+        grad = draw()
+        u = {x: 0.8 * u[x] + 0.2 * np.abs(grad[x]).mean(0) / np.abs(grad[x]).mean() for x in u}
+        for layer, reader in ("ab", "bc") if step in (3, 6) else ():
+            r, u[layer] = 0.015 * np.minimum(1, 2 / (1 + np.exp(16 * (u[layer] - 1)))), 1
+            expected[layer] = (1 - r) * expected[layer] + r * xi[layer]
+            expected[reader] = (1 - r[:, None]) * expected[reader]
+
+        updates, state = tx.update(jax.tree.map(np.zeros_like, params), state, params, grad=grad)
+
+        chex.assert_trees_all_close(params := jax.tree.map(np.add, params, updates), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["contribution", "adaptable_contribution"])
+def test_continual_backprop_follows_a_plain_loop(kind):
+    def biased(params, x):
+        return predict(params, x)[0] + params["head"]["bias"]
+
+    random, found = np.random.default_rng(0), wr.find_units(biased, PARAMS, X)
+    options = {"utility": kind, "replacement_rate": 0.11, "decay": 0.9, "maturity": 3}
+    params, usage, is_adaptable = PARAMS, methods.initial_usage(found, kind), kind != "contribution"
+    utility, mean, age, owed, counts = np.zeros(16), np.zeros(16), np.zeros(16, int), 0.0, []
 
     for step in range(30):
         params = jax.tree.map(lambda w: w + 0.05 * random.normal(size=w.shape).astype("f4"), params)
         x, key = random.normal(size=(4, 12)).astype("f4"), jax.random.fold_in(KEY, step)
-        activations = activations_of(params, x)
-        age += 1
-        utility = 0.9 * utility + 0.1 * np.abs(activations).mean(0) * np.abs(np.array(params["head"]["kernel"])).mean(1)
+        incoming, outgoing = np.array(params["body"]["kernel"]), np.array(params["head"]["kernel"])
+        a = np.tanh(x @ incoming + np.array(params["body"]["bias"])) * (np.arange(16) % 3)
+        age, mean = age + 1, 0.9 * mean + 0.1 * a.mean(0)
+        centre = mean / (1 - 0.9**age)
+        worth = np.abs(a - centre).mean(0) / np.abs(incoming).mean(0) if is_adaptable else np.abs(a).mean(0)
+        utility = 0.9 * utility + 0.1 * worth * np.abs(outgoing).mean(1)
         mature = np.flatnonzero(age > 3)
         count, owed = divmod(owed + 0.11 * len(mature), 1)
         units = mature[np.argsort((utility / (1 - 0.9**age))[mature], kind="stable")[: int(count)]]
-        utility[units], age[units] = 0, 0
+        utility[units], age[units], mean[units] = 0, 0, 0
         expected = recycled(params, wr.reset(params, key, 1.0, HE), units)
+        expected["head"]["bias"] += is_adaptable * centre[units] @ outgoing[units]
         counts.append(count)
 
-        params, usage = methods.apply_continual_backprop(params, key, UNITS, HE, inputs=(x,), usage=usage, **options)
+        params, usage = methods.apply_continual_backprop(params, key, found, HE, inputs=(x,), usage=usage, **options)
 
         chex.assert_trees_all_close(params, expected, atol=1e-6)
-        chex.assert_trees_all_close(tuple(usage["body"]), (utility, age, owed), atol=1e-5)
+        chex.assert_trees_all_close(tuple(usage["body"]), (utility, age, owed, mean)[: 3 + is_adaptable], atol=1e-5)
     assert set(counts) == {0, 1, 2}
 
 
@@ -162,6 +211,9 @@ def redo(units=UNITS, params=PARAMS, **options):
         (lambda: redo(wr.find_units(lambda p, x: x @ p["body"]["kernel"], PARAMS, X)), "no selected group"),
         (lambda: redo(inputs=X), r"`inputs=\(x,\)`"),
         (lambda: redo(tau=1.0), "`tau` is 1.0"),
+        (lambda: methods.apply_regrama(PARAMS, KEY, UNITS, HE, grad=PARAMS["head"]), "structure of `params`"),
+        (lambda: methods.apply_calibrated_partial_reset(PARAMS, KEY, UNITS, HE, utility={}), "gradient_scores"),
+        (lambda: methods.continual_backprop(UNITS, HE, utility="weight", rng=KEY), "`utility` is 'weight'"),
         (
             lambda: methods.apply_continual_backprop(PARAMS, KEY, UNITS, HE, inputs=(X,), usage=None),
             "initial_usage",

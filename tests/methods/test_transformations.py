@@ -9,11 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import HE, KEY, METHODS, RATES, X, compilations, loss, method_forms, network, predict, strict
+from flax.training.train_state import TrainState
+from support import (
+    BY_RATE,
+    HE,
+    KEY,
+    METHODS,
+    RATES,
+    UNTIMED,
+    X,
+    compilations,
+    loss,
+    method_forms,
+    network,
+    predict,
+    strict,
+)
 
 import wr_jax as wr
 
 UNITS, BATCH = wr.find_units(predict, network(), X), (X,)
+BY_GRADIENT = ["selective_reinit", "regrama", "calibrated_partial_reset"]
 each_method = pytest.mark.parametrize("name", METHODS)
 
 
@@ -39,7 +55,7 @@ def run(tx, steps, params=None):
 @each_method
 def test_with_restart_clears_the_history_of_replaced_weights_only(name):
     optimizer, pure = optax.sgd(0.05, momentum=0.9), method_forms(name, network(), RATES, UNITS, HE)[1]
-    due = 1 if name == "continual_backprop" else 3
+    due = 1 if name in UNTIMED else 3
     history = [(network(), optimizer.init(network()))]
     for _ in range(due + 1):
         history.append(step(optax.with_extra_args_support(optimizer), *history[-1]))
@@ -49,8 +65,10 @@ def test_with_restart_clears_the_history_of_replaced_weights_only(name):
     _, state = run(wr.with_restart(optimizer, transformation(name, check=False)), due + 1)
 
     replaced = jax.tree.map(np.not_equal, reset, history[-1][0])
-    expected = jax.tree.map(lambda mask, trace: np.where(mask, 0, trace), replaced, history[-1][1][0].trace)
     assert replaced["head"]["kernel"].any()
+    if name == "calibrated_partial_reset":  # It only nudges weights.
+        replaced = jax.tree.map(np.zeros_like, replaced)
+    expected = jax.tree.map(lambda mask, trace: np.where(mask, 0, trace), replaced, history[-1][1][0].trace)
     chex.assert_trees_all_close(state.optimizer_state[0].trace, expected, atol=1e-6)
 
 
@@ -61,7 +79,12 @@ def test_a_reset_before_the_optimizer_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "keyword"), [("selective_reinit", "grad"), ("redo", "inputs"), ("continual_backprop", "inputs")]
+    ("name", "keyword"),
+    [
+        *[(name, "grad") for name in BY_GRADIENT],
+        ("redo", "inputs"),
+        ("continual_backprop", "inputs"),
+    ],
 )
 def test_a_missing_keyword_is_named(name, keyword):
     tx = transformation(name)
@@ -164,7 +187,7 @@ def test_a_head_whose_task_has_not_begun_is_left_alone(name):
 
 
 @pytest.mark.parametrize("frozen", ["body", "head"])
-@pytest.mark.parametrize("name", ["redo", "continual_backprop"])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in BY_RATE])
 def test_a_unit_is_not_recycled_by_half(name, frozen):
     optimizer = optax.selective_transform(optax.adam(1e-3), freeze_mask={x: x == frozen for x in ("body", "head")})
 
@@ -173,17 +196,15 @@ def test_a_unit_is_not_recycled_by_half(name, frozen):
     chex.assert_trees_all_close(params, run(optimizer, 5)[0], atol=1e-6)
 
 
-def test_with_restart_hands_on_the_gradient():
-    tx, params = wr.with_restart(optax.sgd(0.1), transformation("selective_reinit")), network()
-    state = tx.init(params)
+@pytest.mark.parametrize("name", BY_GRADIENT)
+def test_a_stock_train_state_needs_no_keyword_under_with_restart(name):
+    tx = wr.with_restart(optax.sgd(0.1), transformation(name))
+    state, apply = TrainState.create(apply_fn=None, params=network(), tx=tx), jax.jit(TrainState.apply_gradients)
 
     for _ in range(4):
-        updates, state = tx.update(jax.grad(loss)(params), state, params)
-        params = optax.apply_updates(params, updates)
+        state = apply(state, grads=jax.grad(loss)(state.params))
 
-    chex.assert_trees_all_close(
-        params, run(optax.chain(optax.sgd(0.1), transformation("selective_reinit")), 4)[0], atol=1e-6
-    )
+    chex.assert_trees_all_close(state.params, run(optax.chain(optax.sgd(0.1), transformation(name)), 4)[0], atol=1e-6)
 
 
 def test_knowledge_evolution_keeps_its_mask_whatever_keys_it_is_given():
@@ -195,7 +216,7 @@ def test_knowledge_evolution_keeps_its_mask_whatever_keys_it_is_given():
     assert np.all((updates != 0) == wr.reset_mask(w, keys[2], 0.5)) and np.any(updates[0] != updates[1])
 
 
-@each_method
+@pytest.mark.parametrize("name", METHODS[:-1])
 def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
     params = jax.tree.map(lambda w: w + 1, network())
     options = {
@@ -203,10 +224,12 @@ def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
         "knowledge_evolution": {"mask_rng": jax.random.key(1)},
         "selective_reinit": {"grad": jax.grad(loss)(params)},
         "redo": {"inputs": BATCH},
+        "regrama": {"grad": jax.grad(loss)(params), "tau": 0.9},
+        "calibrated_partial_reset": {"utility": {"body": jnp.arange(16.0)}},
         "continual_backprop": {"inputs": BATCH, "usage": wr.methods.initial_usage(UNITS)}
         | {"replacement_rate": 0.2, "maturity": 0},
     }[name]
-    apply, where = getattr(wr.methods, f"apply_{name}"), UNITS if "inputs" in options else RATES
+    apply, where = getattr(wr.methods, f"apply_{name}"), RATES if name in BY_RATE else UNITS
 
     after, *_, mask = apply(params, KEY, where, HE, **options, return_mask=True)
 

@@ -116,7 +116,8 @@ class _Restartable:
 
     def _plan(self, params: Any) -> Plan:
         assign("layers", self.layers, paths_of(params))
-        selected = [leaf.path or WHOLE_TREE for reset in self.resets for leaf in reset.settings.plan(params)[0].leaves]
+        plans = [reset.settings.plan(params)[0] for reset in self.resets if reset.restarts]
+        selected = [leaf.path or WHOLE_TREE for plan in plans for leaf in plan.leaves]
         return Settings(dict.fromkeys(self.layers + selected, 1.0), NO_INITIALIZERS).plan(params)[0]
 
     def _decays(self, params: Any, inner: Any) -> dict[str, Any]:

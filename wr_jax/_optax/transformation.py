@@ -87,7 +87,10 @@ class Transformation:
         inputs: From `params` and the keywords of `update`, to the keywords of the rule. `rng` is always among them.
         first_state: From `params`, to the rule's first state.
         measure: From the updated `params` and those keywords, to others in their place. It runs only when due.
-        observe: For a method that has no period: `(params, state, **inputs) -> (state, due)`, on every update.
+        observe: From the updated `params`, the rule's state and those keywords, to its state, on every update.
+        is_due: For a method that has no period: from the rule's state, to whether it acts.
+        restarts: From the masks by path and the rule's state, to the masks of the weights whose optimizer starts
+            again under `with_restart`. None if it never does.
     """
 
     rule: Rule
@@ -98,7 +101,9 @@ class Transformation:
     inputs: Callable[[Any, Mapping[str, Any]], dict[str, Any]] = lambda params, extra: {}
     first_state: Callable[[Any], Any] = lambda params: None
     measure: Callable[..., dict[str, Any]] | None = None
-    observe: Callable[..., tuple[Any, Any]] | None = None
+    observe: Callable[..., Any] | None = None
+    is_due: Callable[[Any], Any] | None = None
+    restarts: Callable[[dict[str, Any], Any], dict[str, Any]] | None = lambda masks, state: masks
 
     @allow_transfers
     def as_optax(self) -> optax.GradientTransformationExtraArgs:
@@ -132,7 +137,7 @@ class Transformation:
         if self.clock.steps_per_epoch is None:
             check_counter("epoch", epoch := needed(extra, "epoch", "the completed epochs", "steps_per_epoch=None"))
         if self.check:
-            check_placement(plan, counts_steps=epoch is None and self.observe is None)
+            check_placement(plan, counts_steps=epoch is None and self.is_due is None)
         epoch, due, (next_epoch, step, offset) = _tick(self.clock, state.epoch, state.step, state.epoch_offset, epoch)
         state = state._replace(epoch=next_epoch, step=step, epoch_offset=offset)
         if (root := extra.get("rng")) is None:
@@ -151,8 +156,9 @@ class Transformation:
             return with_leaves(params, dict(zip(moving, arrays, strict=True)))
 
         if self.observe:
-            method, due = self.observe(updated_params(), state.method, **inputs)
-            state = state._replace(method=method)
+            state = state._replace(method=self.observe(updated_params(), state.method, **inputs))
+        if self.is_due:
+            due = self.is_due(state.method)
         if self.check:
             others = list(filter(is_weight, jax.tree.leaves(plan.merge(flat, [None] * len(weights)))))
             checksums, moved = track_movement(state.checksums, state.moved, due, weights, steps, others)
@@ -168,7 +174,9 @@ class Transformation:
             after, masks, method = replace(self.rule, True, selection, updated, key, state.method, keywords)
             steps, shares = _to_updates(weights, steps, after, masks)
             state = state._replace(resets=state.resets + 1, replaced=plan.by_path(shares), method=method)
-            return steps, state, restart(optimizer, plan.by_path(masks)) if optimizer and masks else optimizer
+            if optimizer and masks and self.restarts:
+                optimizer = restart(optimizer, self.restarts(plan.by_path(masks), method))
+            return steps, state, optimizer
 
         steps, state, optimizer = when(due, reset, (steps, state, optimizer))
         steps = [step if kept else None for step, kept in zip(steps, trainable, strict=True)]

@@ -17,6 +17,7 @@ class Axis:
     """An atom, or a sum or product of two axes, or a `view`: one factor of an axis that has no such factors.
 
     Attributes:
+        only: If it is the axis of a stack whose layers are followed one by one, the layer that is meant.
         marks: What is known of an atom. Its parts inherit that.
         joined: The axis that stands for this one, once they are tied.
     """
@@ -26,6 +27,7 @@ class Axis:
     parts: tuple["Axis", ...] = ()
     marks: set[str] = dataclasses.field(default_factory=set)
     joined: "Axis | None" = None
+    only: int | None = None
 
     @property
     def root(self) -> "Axis":

@@ -1,6 +1,7 @@
 """`find_units`, and the `Units` that it returns."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from wr_jax._select.paths import ARRAY_TYPES, assign, is_weight, paths_of, with_
 from wr_jax._units.activations import as_matrix, run
 from wr_jax._units.axes import Axis, mark
 from wr_jax._units.groups import Group, find_groups
-from wr_jax._units.trace import VISIBLE, Value, follow, settle
+from wr_jax._units.trace import CHAINED, VISIBLE, Value, follow, settle, use_whole
 
 _RUN = jax.jit(Program.__call__)
 
@@ -122,15 +123,35 @@ def _analyse(apply_fn: Callable[..., Any], params: Any, inputs: Any) -> tuple[An
         own_params, own_inputs = with_leaves((params, inputs), dict(zip(arrays, values, strict=True)))
         return list(_arrays(apply_fn(own_params, *own_inputs)).values())
 
-    closed, values, leaves, reads = jax.make_jaxpr(model)(*arrays.values()), [], {}, []
+    closed = jax.make_jaxpr(model)(*arrays.values())
+    leaves, reads = _follow_model(closed, arrays, paths, set())
+    # That shows which leaves are the stacks of a scan that has no skip connection.
+    if stacks := {at for at, (_, axes) in leaves.items() if axes and CHAINED in axes[0].root.marks}:
+        scanned = {axis.root for read in reads for axis in read.scans}
+        leaves, reads = _follow_model(closed, arrays, paths, {at for at in stacks if leaves[at][1][0].root in scanned})
+    return closed, *find_groups(leaves, reads)
+
+
+def _follow_model(closed: Any, arrays: dict[int, Any], paths: list[str], stacks: set[int]) -> Any:
+    """Each weight's path and axes, and the model's reads. Each layer of `stacks` counts as a leaf too."""
+    values, leaves, reads, numbers = [], {}, [], itertools.count(max(arrays) + 1)
+
+    def leaf(number: int, path: str, shape: tuple[int, ...], *stack: Axis) -> Value:
+        axes, own = tuple(map(Axis, shape)), frozenset([number])
+        leaves[number] = path, (*stack, *axes)
+        return Value(shape, axes, leaves=own, factors=own, is_leaf=True)
+
     for at, array in arrays.items():
-        value = Value(array.shape, axes := tuple(map(Axis, array.shape)), is_active=at >= len(paths))
+        value = Value(shape := array.shape, tuple(map(Axis, shape)), is_active=at >= len(paths))
         if value.is_active:
-            mark(axes, VISIBLE)
+            mark(value.axes, VISIBLE)
         elif is_weight(array):
-            value, leaves[at] = value._replace(leaves=frozenset([at]), factors=frozenset([at])), (paths[at], axes)
+            turns = [Axis(shape[0], only=turn) for turn in range(shape[0])] if at in stacks else []
+            layers = tuple(leaf(next(numbers), paths[at], shape[1:], turn) for turn in turns)
+            value = leaf(at, paths[at], shape)._replace(layers=layers)
         values.append(value)
-    for output in follow(closed, values, reads):
+    use_whole(outputs := follow(closed, values, reads))
+    for output in outputs:
         mark(output.axes, VISIBLE)
         settle(output)
-    return closed, *find_groups(leaves, reads)
+    return leaves, reads

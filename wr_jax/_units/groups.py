@@ -32,6 +32,18 @@ class Tap(NamedTuple):
     ids: np.ndarray
 
 
+class NextBias(NamedTuple):
+    """The bias of a dense layer that reads a group.
+
+    Attributes:
+        axes: The axes of that layer's kernel that the bias has, in the bias's order.
+    """
+
+    path: str
+    kernel: Part
+    axes: tuple[int, ...]
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
@@ -54,6 +66,7 @@ class Group:
     others: tuple[Part, ...]
     outgoing: tuple[Part, ...]
     taps: tuple[Tap, ...]
+    next_biases: tuple[NextBias, ...]
 
 
 def find_groups(leaves: dict[int, tuple[str, Sequence[Axis]]], reads: list[Read]) -> tuple[list[Group], dict[str, str]]:
@@ -73,8 +86,8 @@ def find_groups(leaves: dict[int, tuple[str, Sequence[Axis]]], reads: list[Read]
         return set.intersection(*[holders[atom] for atom in unit])
 
     def layer(read: Read) -> str:
-        path = leaves[max(read.weights.leaves, key=lambda at: len(leaves[at][1]))][0]
-        return path.rpartition("/")[0] or path
+        path, axes = leaves[max(read.weights.leaves, key=lambda at: len(leaves[at][1]))]
+        return "/".join([path.rpartition("/")[0] or path, *[str(x.only) for x in axes if x.only is not None]])
 
     found: dict[frozenset[Axis], tuple[list[Axis], Read]] = {}
     for read in reads:
@@ -112,7 +125,8 @@ def find_groups(leaves: dict[int, tuple[str, Sequence[Axis]]], reads: list[Read]
             taps = tuple(Tap(x.place, _ids([*x.scans, *x.activations.filled()], whole)) for x in once)
             shape = (*[x.size for x in stack], math.prod(x.size for x in whole[len(stack) :]))
             kind = "residual" if _has(unit, RESIDUAL) else "heads" if _has(unit, HEAD) else "units"
-            groups.append((order[first], Group(layer(first), shape, kind, a, b, c, d, taps)))
+            later = tuple(bias for x in takers if kind != "heads" for bias in _next_bias(x, leaves, whole))
+            groups.append((order[first], Group(layer(first), shape, kind, a, b, c, d, taps, later)))
             covered |= set(makers)
 
     grouped = set().union(*found)
@@ -124,6 +138,18 @@ def find_groups(leaves: dict[int, tuple[str, Sequence[Axis]]], reads: list[Read]
         if reasons and read not in covered:
             left_out.setdefault(layer(read), reasons[0])
     return _named_apart([group for _, group in sorted(groups, key=lambda pair: pair[0])]), left_out
+
+
+def _next_bias(read: Read, leaves: dict[int, tuple[str, Sequence[Axis]]], unit: Sequence[Axis]) -> list[NextBias]:
+    """The reader's bias, if it has one entry for each of the reader's outputs."""
+    if not read.is_dense or len(read.plain_biases) != 1:
+        return []
+    (kernel, kernel_axes), (bias, bias_axes) = leaves[min(read.weights.leaves)], leaves[min(read.plain_biases)]
+    own, wanted = ([x.root if x.only is None else x.only for x in axes] for axes in (kernel_axes, bias_axes))
+    axes = tuple(own.index(key) if key in own else -1 for key, x in zip(wanted, bias_axes, strict=True) if x.size > 1)
+    summed = atoms(x for at, x in enumerate(kernel_axes) if at not in axes)
+    fits = -1 not in axes and set(summed) <= set(atoms(read.contracted))
+    return [NextBias(bias, Part(kernel, _ids(kernel_axes, unit)), axes)] if fits else []
 
 
 def _has(unit: Sequence[Axis], fact: str) -> bool:
@@ -143,13 +169,19 @@ def _is_repeated(unit: Sequence[Axis], axes: Sequence[Axis]) -> bool:
 
 
 def _ids(axes: Sequence[Axis], unit: Sequence[Axis]) -> np.ndarray:
+    def along(at: int, vector: np.ndarray) -> np.ndarray:
+        return vector.reshape((-1,) + (1,) * (len(axes) - at - 1))
+
     ids = np.zeros((1,) * len(axes), np.int32)
     for atom in unit:
         at = next((at for at, axis in enumerate(axes) if atom in atoms([axis])), None)
         if at is None:
             return np.full_like(ids, -1)
-        index = coordinates(axes[at], atom).reshape((-1,) + (1,) * (len(axes) - at - 1))
+        index = along(at, coordinates(axes[at], atom))
         ids = np.where((ids < 0) | (index < 0), -1, ids * atom.size + index).astype(np.int32)
+    for at, axis in enumerate(axes):
+        if axis.only is not None:
+            ids = np.where(along(at, np.arange(axis.size) == axis.only), ids, -1)
     return ids
 
 

@@ -14,6 +14,7 @@ from wr_jax._units.axes import Axis, atoms, concatenated, cut, factored, has_vie
 
 # Marks that are facts. Any other is a reason to leave an axis out.
 READ, RESIDUAL, HEAD, VISIBLE = FACTS = "read", "residual", "head", "an input or output"
+CHAINED = "it passes from one layer of a `scan` to the next, and their weights are changed or used outside it"
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
@@ -22,7 +23,7 @@ _ELEMENTWISE = """
     pow pvary real reduce_precision rem reshard round rsqrt select_n sharding_constraint sign sin sinh sqrt square
     stop_gradient sub tan tanh xor
 """
-_KEEPS_ZERO = "convert_element_type copy copy_p mul name neg pvary reduce_precision reshard sharding_constraint"
+_KEEPS_VALUE = "convert_element_type copy copy_p name pvary reduce_precision reshard sharding_constraint"
 _CALLS = "checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat remat2"
 
 
@@ -36,6 +37,8 @@ class Value(NamedTuple):
         is_active: Whether it depends on the inputs.
         reduced: Axes that it is a sum or maximum over. In a norm, it then meets an array that has them again.
         product: The read whose result it is, as yet without a bias.
+        is_leaf: Whether it is one leaf of the weights, at most cast or rearranged.
+        layers: If it is a stack whose layers must be followed one by one, each of them.
     """
 
     shape: tuple[int, ...]
@@ -45,6 +48,8 @@ class Value(NamedTuple):
     is_active: bool = False
     reduced: tuple[Axis, ...] = ()
     product: "Read | None" = None
+    is_leaf: bool = False
+    layers: tuple["Value", ...] = ()
 
     @property
     def is_weight(self) -> bool:
@@ -66,7 +71,9 @@ class Read:
         contracted: The axes that it sums over.
         batch: Those that both sides share.
         produced: The weights' other axes.
-        biases: The weights that are added straight to its result.
+        is_dense: Whether it is a dot product with a leaf as it is.
+        biases: The weights that are added straight to its result, perhaps scaled.
+        plain_biases: Those that are not scaled.
     """
 
     place: tuple[int, ...]
@@ -76,7 +83,9 @@ class Read:
     contracted: Sequence[Axis]
     batch: Sequence[Axis]
     produced: Sequence[Axis]
+    is_dense: bool = False
     biases: frozenset[int] = frozenset()
+    plain_biases: frozenset[int] = frozenset()
 
 
 class Step(NamedTuple):
@@ -99,7 +108,8 @@ class Step(NamedTuple):
 
     def moved(self, axes: Sequence[Axis | None], number: int = 0) -> Value:
         """An output that only rearranges the first input."""
-        return self.result(axes, number, factors=self.inputs[0].factors, product=self.inputs[0].product)
+        x = self.inputs[0]
+        return self.result(axes, number, factors=x.factors, product=x.product, is_leaf=x.is_leaf)
 
     def block(self, axes: Sequence[Axis | None], verb: str = "mixes") -> None:
         """Leaves out the units along these axes."""
@@ -125,7 +135,9 @@ def follow(jaxpr: Any, inputs: Sequence[Value], reads: list[Read], place: Any = 
     for number, equation in enumerate(jaxpr.eqns):
         name, shapes = equation.primitive.name, [constant(var).shape for var in equation.outvars]
         step = Step(name, equation.params, list(map(value, equation.invars)), shapes, (*place, number), scans, reads)
-        known.update(zip(equation.outvars, _RULES.get(name, _no_rule)(step), strict=True))
+        if (rule := _RULES.get(name, _no_rule)) not in (_call, _scan):
+            use_whole(step.inputs)
+        known.update(zip(equation.outvars, rule(step), strict=True))
     return list(map(value, jaxpr.outvars))
 
 
@@ -138,6 +150,11 @@ def constant(var: Any) -> Value:
 def settle(value: Value) -> None:
     """A reduction that has come this far is no norm: through it, every unit reaches what follows."""
     mark(value.reduced, "its units are summed or pooled together")
+
+
+def use_whole(values: Sequence[Value]) -> None:
+    """A stack that is used as one array cannot be followed layer by layer as well."""
+    mark([axis for x in values for layer in x.layers for axis in layer.axes], CHAINED)
 
 
 def body_of(params: dict[str, Any]) -> Any:
@@ -173,14 +190,15 @@ def _elementwise(step: Step) -> list[Value]:
     if result.reduced:
         present = set(atoms(axes))
         result = result._replace(reduced=tuple(x for x in result.reduced if not present.issuperset(atoms([x]))))
-    if step.name in _KEEPS_ZERO.split() or step.name == "div":
+    if step.name in [*_KEEPS_VALUE.split(), "mul", "neg", "div"]:
         factors = [x.factors for x in step.inputs[: 1 if step.name == "div" else None]]
         result = result._replace(factors=frozenset().union(*factors) if result.is_weight else frozenset())
+    if step.name in _KEEPS_VALUE.split():
+        result = result._replace(product=step.inputs[0].product, is_leaf=step.inputs[0].is_leaf)
     for x, other in zip(step.inputs, step.inputs[::-1], strict=True):
         if x.product and step.name == "add" and other.is_weight:
             x.product.biases |= other.factors
-        elif x.product and x is other and step.name in _KEEPS_ZERO.split() and step.name not in ("mul", "neg"):
-            result = result._replace(product=x.product)
+            x.product.plain_biases |= other.leaves if other.is_leaf else set()
     return [result]
 
 
@@ -196,9 +214,8 @@ def _product(
         mark(batch if all(x.is_active for x in step.inputs) else [], HEAD)
         return [step.result(axes, reduced=())]
     weights, activations = step.inputs[sides[0]], step.inputs[1 - sides[0]]
-    step.reads.append(
-        Read((*step.place, 1 - sides[0]), step.scans, activations, weights, contracted, batch, free[sides[0]])
-    )
+    place, is_dense = (*step.place, 1 - sides[0]), step.name == "dot_general" and weights.is_leaf
+    step.reads.append(Read(place, step.scans, activations, weights, contracted, batch, free[sides[0]], is_dense))
     mark(contracted, READ)
     return [Value(step.shapes[0], tuple(axes), is_active=True, product=step.reads[-1])]
 
@@ -367,21 +384,44 @@ def _call(step: Step) -> list[Value]:
 def _scan(step: Step) -> list[Value]:
     start, end = scan_layout(body := body_of(step.params), [x.shape for x in step.inputs], step.shapes)
     stacked = step.inputs[end:]
+    if {bool(x.layers) for x in stacked if x.is_weight} == {True}:
+        return _layer_by_layer(step, start, end)
+    use_whole(step.inputs[start:])
     layers = step.tied([x.axes[0] for x in stacked]) or Axis(step.params["length"])
     # A carry may depend on the inputs from the second turn on.
     carry = [Value(x.shape, tuple(x.filled()), is_active=True, reduced=x.reduced) for x in step.inputs[start:end]]
-    inputs = [*step.inputs[:start], *carry, *[x._replace(shape=x.shape[1:], axes=x.axes[1:]) for x in stacked]]
+    inputs = [*step.inputs[:start], *carry, *map(_any_layer, stacked)]
     outputs = follow(body, inputs, step.reads, step.place, (*step.scans, layers))
+    use_whole(outputs)
     for before, after in zip(carry, outputs, strict=False):
         settle(after)
         for a, b in zip(before.axes, after.axes, strict=True):
-            if any(x.is_weight for x in stacked):
-                mark(set(atoms([a])) ^ set(atoms([b])), "it passes from one layer of a `scan` to the next")
+            if any(x.is_weight for x in stacked) and (apart := set(atoms([a])) ^ set(atoms([b]))):
+                mark([*apart, layers], CHAINED)
             step.tied([a, b])
     ys = [
         y._replace(shape=(layers.size, *y.shape), axes=(layers, *y.axes), product=None) for y in outputs[len(carry) :]
     ]
     return carry + ys
+
+
+def _any_layer(stack: Value) -> Value:
+    return stack._replace(shape=stack.shape[1:], axes=stack.axes[1:], layers=())
+
+
+def _layer_by_layer(step: Step, start: int, end: int) -> list[Value]:
+    """With no skip connection, each layer of a scan has units of its own, which the next one reads."""
+    length, carry, stacked, ys = step.params["length"], step.inputs[start:end], step.inputs[end:], []
+    mark([axis for x in stacked if x.layers for axis in x.axes], CHAINED)
+    step.block([x.axes[0] for x in stacked])
+    for at in range(length)[:: -1 if step.params["reverse"] else 1]:
+        inputs = [*step.inputs[:start], *carry, *[x.layers[at] if x.layers else _any_layer(x) for x in stacked]]
+        outputs = follow(body_of(step.params), inputs, step.reads, step.place, (*step.scans, Axis(length, only=at)))
+        use_whole(outputs)
+        carry, ys = outputs[: end - start], [*ys, outputs[end - start :]]
+    for y in [y for turn in ys for y in turn]:
+        step.block([*y.axes, *y.reduced], "stacks")
+    return carry + [step.result((None,) * len(x), at) for at, x in enumerate(step.shapes) if at >= len(carry)]
 
 
 def _for(names: str, rule: Callable[[Step], list[Value]]) -> dict[str, Callable[[Step], list[Value]]]:

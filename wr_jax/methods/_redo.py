@@ -20,6 +20,7 @@ from wr_jax.methods._recycling import (
     UnitSettings,
     batch_of,
     measure_batch,
+    over_replicas,
     recycle_dormant,
     units_state,
 )
@@ -126,4 +127,4 @@ def redo(
 
 def _scores(units: Units, tau: Any, axis_name: Any, params: Any, inputs: Any) -> dict[str, Any]:
     scores = measure_batch(lambda group, matrix: jnp.abs(matrix).mean(-2), units, params, inputs, axis_name)
-    return {"groups": units.groups, "scores": scores, "tau": tau}
+    return {"groups": units.groups, "scores": over_replicas(scores, axis_name), "tau": tau}

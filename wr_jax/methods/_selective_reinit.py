@@ -11,7 +11,7 @@ import optax
 from wr_jax._arguments import as_key
 from wr_jax._draw.random import key_words, lined_up, named, wrap_words
 from wr_jax._draw.values import Selection, at_least_float32
-from wr_jax._optax.transformation import Transformation, needed
+from wr_jax._optax.transformation import Transformation
 from wr_jax._reset import apply_rule
 from wr_jax._select.paths import by_path
 from wr_jax._select.plan import Plan
@@ -19,6 +19,7 @@ from wr_jax._select.roles import is_embedding
 from wr_jax._settings import Initializers, Rates, Settings
 from wr_jax._sharding import refuse_shards, with_auto_axes
 from wr_jax._timing import make_clock
+from wr_jax.methods._options import gradient_of
 
 Utility = Literal["gradient", "magnitude"]
 Criterion = Literal["threshold", "fraction"]
@@ -114,7 +115,7 @@ def selective_reinit(
     settings = Settings(rates, initializers, scheduled=True)
 
     def inputs(params: Any, extra: Any) -> dict[str, Any]:
-        grad = needed(extra, "grad", "the loss's gradient", "selective_reinit") if utility == "gradient" else None
+        grad = gradient_of(extra, "selective_reinit") if utility == "gradient" else None
         return {"grads": _selected(settings.plan(params)[0], grad)}
 
     clock = make_clock(steps_per_epoch, every, stop_epoch)
