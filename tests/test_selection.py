@@ -1,5 +1,6 @@
 import collections
 import fnmatch
+import re
 
 import hypothesis
 import hypothesis.strategies as st
@@ -63,35 +64,34 @@ def test_one_initializer_draws_kernels_and_zeroes_biases(kernel, bias):
 
 
 @pytest.mark.parametrize(
-    ("path", "shape", "reason"),
+    ("rates", "expected"),
     [
-        ("a/kernel", (2, 2, 2), "rank-3"),
-        ("a/kernel", (2, 2, 2, 2), "no bias"),
-        ("a/weight", (2, 2), "out, in"),
-        ("a/embedding", (2, 2), "embedding"),
-        ("a/scale", (2, 2), "norm"),
-        ("batch_stats/a/mean", 2, "statistics"),
-        ("a/alpha", 2, "vector"),
+        ({"layer.5": 1}, [0, 1, 1, 0]),
+        ({"layer/5/ffn": 1}, [0, 1, 1, 0]),
+        ({"layer.*": 0.2, "layer.5.*": 1.0}, [0.2, 1, 1, 0.2]),
+        ({"*.bias": 1}, [0, 0, 1, 0]),
+        ({"layer": 1, "**/bias": 0}, [1, 1, 0, 1]),
     ],
 )
-def test_a_guess_is_refused_and_a_named_leaf_is_obeyed(path, shape, reason):
-    params = tree({path: shape})
+def test_a_dot_separates_segments(rates, expected):
+    paths = ["layer.4.ffn.weight", "layer.5.ffn.weight", "layer.5.ffn.bias", "layer.50.ffn.weight"]
 
-    with pytest.raises(ValueError, match=f"{path}.*{reason}.*from_init"):
-        wr.reset(params, KEY, 1.0, HE)
-    assert wr.describe(params, 1.0, {f"**/{path.split('/')[-1]}": HE}).rows[0].initializer == "he_normal()"
+    assert rates_of({path: np.ones(2) for path in paths}, rates) == dict(zip(paths, expected, strict=True))
 
 
 def matches(pattern, path):
+    """`path` is a list of segments, each with the separator that follows it. A `*` may cross dots."""
     if not pattern:
         return not path
     if pattern[0] == "**":
         return any(matches(pattern[1:], path[start:]) for start in range(len(path) + 1))
-    return bool(path) and fnmatch.fnmatchcase(path[0], pattern[0]) and matches(pattern[1:], path[1:])
+    texts = {end: "".join(path[:end])[:-1] for end in range(1, len(path) + 1)}
+    ends = [end for end, text in texts.items() if "/" not in text and fnmatch.fnmatchcase(text, pattern[0])]
+    return any(matches(pattern[1:], path[end:]) for end in ends)
 
 
 def rank(pattern, path):
-    pattern, path = pattern.split("/"), path.split("/")
+    pattern, path = re.split("[./]", pattern), re.findall("[^./]*[./]", path + "/")
     depths = [depth for depth in range(len(path) + 1) if matches(pattern, path[:depth])]
     return (depths[0], sum("*" not in segment for segment in pattern)) if depths else None
 

@@ -2,7 +2,17 @@
 
 from . import methods
 from ._describe import Description, describe
-from ._draw.initializers import FromInit, FromParams, ScaledNormal, from_init, from_params, glorot_normal, he_normal
+from ._draw.initializers import (
+    FromInit,
+    FromParams,
+    ScaledNormal,
+    TorchLayout,
+    from_init,
+    from_params,
+    glorot_normal,
+    he_normal,
+    torch_layout,
+)
 from ._draw.random import fused_key
 from ._optax.restart import restart
 from ._optax.restartable import restartable, with_restart
@@ -23,6 +33,7 @@ __all__ = [
     "Rates",
     "RestartState",
     "ScaledNormal",
+    "TorchLayout",
     "Units",
     "WeightsResetState",
     "describe",
@@ -39,6 +50,7 @@ __all__ = [
     "reset_mask",
     "restart",
     "restartable",
+    "torch_layout",
     "upgrade_state",
     "weights_reset",
     "when",

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
-from wr_jax._draw.initializers import FromInit, FromParams, ScaledNormal, from_init, from_params
+from wr_jax._draw.initializers import FromInit, FromParams, ScaledNormal, TorchLayout, from_init, from_params
 from wr_jax._draw.values import at_least_float32
 from wr_jax._select.paths import is_weight
 from wr_jax._settings import Initializers, Rates, Settings
@@ -25,6 +26,7 @@ class Row(NamedTuple):
         rate: The share redrawn: the mean of an array, and a schedule's value after one epoch.
         initializer: None for a leaf that is kept.
         std: The standard deviation of its fresh values, if known.
+        present_std: That of its present values, unless they are abstract.
     """
 
     path: str
@@ -32,6 +34,7 @@ class Row(NamedTuple):
     rate: float
     initializer: str | None
     std: float | None
+    present_std: float | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,10 +44,11 @@ class Description:
     rows: tuple[Row, ...]
 
     def _cells(self) -> list[tuple[str, ...]]:
-        return [Row._fields] + [
-            (path or "(array)", str(shape), f"{rate:g}", init or "kept", "" if std is None else f"{std:.3g}")
-            for path, shape, rate, init, std in self.rows
-        ]
+        cells = [("path", "shape", "rate", "initializer", "fresh std", "present std")]
+        for path, shape, rate, init, *spreads in self.rows:
+            shown = ["" if std is None else f"{std:.3g}" for std in spreads]
+            cells.append((path or "(array)", str(shape), f"{rate:g}", init or "kept", *shown))
+        return cells if any(row.present_std is not None for row in self.rows) else [row[:-1] for row in cells]
 
     def _summary(self) -> str:
         total = sum(math.prod(row.shape) for row in self.rows)
@@ -67,8 +71,8 @@ class Description:
 def describe(params: Any, rates: Rates, initializers: Initializers) -> Description:
     """Shows what a reset would do, and raises what it would raise. `params` may be abstract.
 
-    The spread of `he_normal` and `glorot_normal` is exact. Any other is measured on one draw, of at most
-    262,144 values for each leaf.
+    The spread of `he_normal` and `glorot_normal` is exact. Any other is measured on one draw. That and a leaf's
+    present spread are measured on at most 262,144 values.
 
     Args:
         params: As for `reset`, or its shapes from `jax.eval_shape`.
@@ -76,17 +80,18 @@ def describe(params: Any, rates: Rates, initializers: Initializers) -> Descripti
         initializers: As for `reset`.
 
     Returns:
-        A table, whose `rows` have each weight leaf's `path`, `shape`, `rate`, `initializer` and `std`.
+        A table, whose `rows` have each weight leaf's `path`, `shape`, `rate`, `initializer`, `std` (that of its
+        fresh values) and `present_std`.
 
     Examples:
         >>> from wr_jax import he_normal
         >>> layer = {"kernel": jnp.ones((200, 10)), "bias": jnp.ones(10)}
         >>> describe({"body": layer, "head": layer}, {"head": 0.5}, he_normal())
-        path         shape      rate  initializer  std
-        body/bias    (10,)      0     kept
-        body/kernel  (200, 10)  0     kept
-        head/bias    (10,)      0.5   zeros        0
-        head/kernel  (200, 10)  0.5   he_normal()  0.1
+        path         shape      rate  initializer  fresh std  present std
+        body/bias    (10,)      0     kept                    0
+        body/kernel  (200, 10)  0     kept                    0
+        head/bias    (10,)      0.5   zeros        0          0
+        head/kernel  (200, 10)  0.5   he_normal()  0.1        0
         A reset redraws about 1,005 of 4,020 weights (25.0%).
     """
     settings = Settings(rates, initializers, scheduled=True)
@@ -99,16 +104,20 @@ def describe(params: Any, rates: Rates, initializers: Initializers) -> Descripti
     def measure() -> list[Any]:
         blank, zeros = jax.tree.map(jnp.zeros_like, (shapes, settings.stored(plan)))
         fresh = settings.select(plan, blank, 1, zeros).fresh(blank, jax.random.key(0))
-        return [_std(x) if needed else None for x, needed in zip(fresh, measured, strict=True)]
+        return [jnp.std(_corner(x)) if needed else None for x, needed in zip(fresh, measured, strict=True)]
 
-    rows = {at: Row(plan.paths[at], x.shape, 0.0, None, None) for at, x in enumerate(flat) if is_weight(x)}
+    rows = {
+        at: Row(plan.paths[at], x.shape, 0.0, None, None, _present_std(x)) for at, x in enumerate(flat) if is_weight(x)
+    }
     for leaf, std in zip(plan.leaves, measure(), strict=True):
-        if isinstance(init := settings.initializers[leaf.initializer][1], ScaledNormal):
-            std = init.std(leaf.shape)
+        init, source = settings.initializers[leaf.initializer][1], selection.sources[leaf.initializer]
+        if isinstance(source, ScaledNormal):
+            std = source.std(leaf.drawn_shape)
         elif isinstance(init, FromParams):
-            std = _std(array) if isinstance(array := next(stored), jax.Array) else None
+            std = _present_std(next(stored))
         rate = float(np.mean(np.clip(selection.rates[leaf.rate], 0, 1)))
-        rows[leaf.position] = Row(leaf.path, leaf.shape, rate, _name(init), None if std is None else float(std))
+        std = None if std is None else float(std)
+        rows[leaf.position] = Row(leaf.path, leaf.shape, rate, _name(init), std, _present_std(flat[leaf.position]))
     return Description(tuple(rows[at] for at in sorted(rows)))
 
 
@@ -118,16 +127,25 @@ def text_table(rows: list[Any]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _std(array: jax.Array) -> jax.Array:
-    """Of a corner of the array, so that XLA computes no more than that of a large draw."""
+def _present_std(array: Any) -> float | None:
+    if isinstance(array, jax.ShapeDtypeStruct | Tracer):
+        return None
+    shard = array.addressable_data(0) if isinstance(array, jax.Array) else np.asarray(array)
+    return float(np.std(np.asarray(_corner(shard)))) if shard.size else 0.0
+
+
+def _corner(array: Any) -> Any:
+    """A part of the array, so that XLA computes no more than that of a large draw."""
     corner, room = [], _SAMPLE
     for length in reversed(array.shape):
         corner.insert(0, slice(min(length, room)))
         room = max(1, room // max(1, length))
-    return jnp.std(array[tuple(corner)].astype(at_least_float32(array.dtype)))
+    return array[tuple(corner)].astype(at_least_float32(array.dtype))
 
 
 def _name(fn: Any) -> str:
+    if type(fn) is TorchLayout:
+        return f"torch_layout({_name(fn.initializer)})"
     fn = {FromInit: from_init, FromParams: from_params}.get(type(fn)) or getattr(fn, "fn", getattr(fn, "func", fn))
     # JAX's initializers are closures, all called `init`, inside the factory that names them.
     return getattr(fn, "__qualname__", repr(fn)).removesuffix(".<locals>.init").rpartition("<locals>.")[2]

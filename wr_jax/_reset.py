@@ -16,7 +16,7 @@ from jax.core import Tracer
 from wr_jax._arguments import as_key, check_counter
 from wr_jax._draw.values import Selection
 from wr_jax._select.paths import ARRAY_TYPES
-from wr_jax._select.plan import Plan
+from wr_jax._select.plan import Plan, refuse_tied
 from wr_jax._settings import NO_INITIALIZERS, Initializers, Rates, Settings
 from wr_jax._sharding import allow_transfers
 from wr_jax._timing import make_clock, when
@@ -161,6 +161,8 @@ def apply_rule(
     """A rule's pure form. Returns `params`, then the rule's `state` if it has one, then the mask if asked for."""
     plan, flat = settings.plan(params)
     weights = plan.pick(flat)
+    if len(set(map(id, flat))) < len(flat):
+        refuse_tied(plan, flat)
 
     def act(carry: Any) -> Any:
         own_key = key if epoch is None else jax.random.fold_in(key, epoch)

@@ -14,17 +14,17 @@ from jax.core import Tracer
 
 from wr_jax._arguments import ORDER
 from wr_jax._draw.functions import trace_initializer
-from wr_jax._draw.initializers import FromInit, FromParams, JaxInitializer, ScaledNormal, by_value
+from wr_jax._draw.initializers import FromInit, FromParams, JaxInitializer, ScaledNormal, TorchLayout, by_value, kind_of
 from wr_jax._draw.values import Selection
 from wr_jax._select.paths import WHOLE_TREE, by_pattern, is_weight
 from wr_jax._select.plan import Plan, check_rate_shape, make_plan, pick_fresh
 
 Rates = chex.Numeric | Sequence[float] | Callable[[Any], Any] | Mapping[Any, Any]
-Initializers = Callable[..., Any] | FromInit | FromParams | Mapping[Any, Any]
+Initializers = Callable[..., Any] | FromInit | FromParams | TorchLayout | Mapping[Any, Any]
 
 NO_INITIALIZERS: Any = object()  # Not None, which from a user is a mistake.
 _DRAWS = jax.jit(lambda selection, *arguments: (selection.masks(*arguments), selection.fresh(*arguments)))
-_ZEROS = by_value(jax.nn.initializers.zeros)
+_CONSTANTS = [("", by_value(jax.nn.initializers.ones)), ("", by_value(jax.nn.initializers.zeros))]
 
 
 class Settings:
@@ -34,15 +34,17 @@ class Settings:
         self.rates = [(pattern, _rate(pattern, rate, scheduled)) for pattern, rate in by_pattern(rates)]
         pairs = () if initializers is NO_INITIALIZERS else by_pattern(initializers)
         given = [(pattern, _initializer(pattern, init)) for pattern, init in pairs]
-        self.initializers = [*given, ("", _ZEROS)]  # The last has the place `ZEROS`.
+        self.initializers = given + _CONSTANTS  # The last two have the places `ONES` and `ZEROS`.
         shapes = [(p, None if type(r) is float and not r else getattr(r, "shape", ())) for p, r in self.rates]
-        gives_trees = [(pattern, type(init) in (FromInit, FromParams)) for pattern, init in given]
-        self._kinds = tuple(shapes), None if initializers is NO_INITIALIZERS else tuple(gives_trees)
+        kinds = [(pattern, kind_of(init)) for pattern, init in given]
+        self._kinds = tuple(shapes), None if initializers is NO_INITIALIZERS else tuple(kinds)
 
     def plan(self, params: Any) -> tuple[Plan, list[Any]]:
         """Which leaves of `params` are selected, and all its leaves."""
         flat, treedef = jax.tree.flatten(params)
         shapes = [leaf.shape if is_weight(leaf) else float if type(leaf) is float else None for leaf in flat]
+        if shapes.count(None) == len(shapes):
+            raise TypeError(f"`params` holds no floating-point array. {_what_to_pass(flat)}")
         plan = make_plan(treedef, tuple(shapes), *self._kinds)
         for argument, one, other, path in plan.ties:
             (first, a), (second, b) = getattr(self, argument)[one], getattr(self, argument)[other]
@@ -69,6 +71,7 @@ class Settings:
             if type(init := self.initializers[at := leaf.initializer][1]) is FromParams:
                 sources.setdefault(at, []).append(next(stored))
             elif at not in sources:
+                init = init.initializer if type(init) is TorchLayout else init
                 is_fixed, leaves = type(init) in (ScaledNormal, JaxInitializer), plan.by_initializer[at]
                 sources[at] = init if is_fixed else trace_initializer(init, leaves, plan.by_path(weights))
         return Selection(plan, rates, sources)
@@ -103,6 +106,8 @@ def _rate(pattern: str, rate: Any, scheduled: bool) -> Any:
 
 def _initializer(pattern: str, init: Any) -> Any:
     """A checked initializer: a `FromInit`, a `FromParams` or a function of a shape."""
+    if type(init) is TorchLayout:
+        return TorchLayout(_initializer(pattern, init.initializer))
     if fixed := init if type(init) in (ScaledNormal, FromInit, FromParams) else by_value(init):
         return fixed
     where = _where("initializers", pattern)
@@ -120,6 +125,15 @@ def _initializer(pattern: str, init: Any) -> Any:
         fix = "If it maps a key to the parameters, wrap it in `wr.from_init`."
         raise TypeError(f"{where} must take (key, shape, dtype). {fix}") from None
     return init
+
+
+def _what_to_pass(leaves: Sequence[Any]) -> str:
+    libraries = {base.__module__.partition(".")[0] for leaf in leaves for base in type(leaf).__mro__}
+    if "keras" in libraries:
+        return "For a Keras model, pass `{v.path: v.value for v in model.trainable_weights}`, and `assign` the result."
+    if "torch" in libraries:
+        return "For a PyTorch model, pass `{name: x.cpu().numpy() for name, x in model.state_dict().items()}`."
+    return ORDER
 
 
 def _is_numeric(value: Any) -> bool:

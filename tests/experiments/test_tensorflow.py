@@ -46,7 +46,7 @@ def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
     for at in range(0, count, 32):
         batch = data[at : at + 32]
         images = batch.images[batch.rows]
-        ours, _ = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
+        ours = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
         theirs.reset_metrics()
         assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
         params, state = steps.train_epoch(network, config, params, state, batch, key)

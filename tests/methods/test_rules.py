@@ -194,6 +194,41 @@ def test_continual_backprop_follows_a_plain_loop(kind):
     assert set(counts) == {0, 1, 2}
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "axes", "to_taps"),
+    [
+        ("kernel", (12, 5), {}, "io->oi"),
+        ("kernel", (5, 12), {}, "io->oi"),
+        ("conv/kernel", (3, 3, 4, 6), {}, "hwio->hwoi"),
+        ("weight", (6, 4, 3, 2), {"in_axis": 1, "out_axis": 0}, "oihw->hwoi"),
+        ("kernel", (2, 7, 4), {"batch_axis": 0}, "lio->loi"),
+    ],
+)
+def test_fire_orthogonalises_each_tap(name, shape, axes, to_taps):
+    w = np.random.default_rng(0).normal(size=shape).astype("f4")
+    rest = {"norm": {"scale": np.ones(4, "f4")}, "embedding": np.ones((3, 4), "f4"), "other": np.ones((2, 2), "f4")}
+
+    after, mask = methods.apply_fire({name: w} | rest, [name, "norm", "embedding"], steps=6, **axes, return_mask=True)
+
+    x = np.einsum(to_taps, w).astype("f8")
+    x /= np.linalg.norm(x, axis=(-2, -1), keepdims=True)
+    for _ in range(6):
+        x = 1.5 * x - 0.5 * x @ x.swapaxes(-1, -2) @ x
+    x *= np.sqrt(x.shape[-2] / x.shape[-1]) / (np.prod(x.shape[:2]) if x.ndim == 4 else 1)
+    np.testing.assert_allclose(np.einsum(to_taps, after.pop(name)), x, atol=1e-5)
+    chex.assert_trees_all_equal(after, rest)
+    assert mask.pop(name).all() and not any(map(np.any, jax.tree.leaves(mask)))
+
+
+def test_fire_keeps_zeros_dtypes_and_shardings_under_jit():
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        params = jax.device_put({"zero": jnp.zeros((4, 8)), "w": jnp.eye(8, dtype=jnp.bfloat16) * 3}, jax.P("x"))
+        after = jax.jit(methods.apply_fire)(params)
+
+    assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, params)
+    assert not np.any(np.asarray(after["zero"])) and np.array_equal(after["w"], np.eye(8))
+
+
 def redo(units=UNITS, params=PARAMS, **options):
     return methods.apply_redo(params, KEY, units, HE, **{"inputs": (X,)} | options)
 
@@ -211,6 +246,8 @@ def redo(units=UNITS, params=PARAMS, **options):
         (lambda: redo(wr.find_units(lambda p, x: x @ p["body"]["kernel"], PARAMS, X)), "no selected group"),
         (lambda: redo(inputs=X), r"`inputs=\(x,\)`"),
         (lambda: redo(tau=1.0), "`tau` is 1.0"),
+        (lambda: methods.apply_fire(PARAMS, "*/bias"), "takes no kernel"),
+        (lambda: methods.apply_fire({"fc.weight": jnp.ones((3, 4))}), "layout of 'fc.weight'.*`in_axis`"),
         (lambda: methods.apply_regrama(PARAMS, KEY, UNITS, HE, grad=PARAMS["head"]), "structure of `params`"),
         (lambda: methods.apply_calibrated_partial_reset(PARAMS, KEY, UNITS, HE, utility={}), "gradient_scores"),
         (lambda: methods.continual_backprop(UNITS, HE, utility="weight", rng=KEY), "`utility` is 'weight'"),

@@ -12,7 +12,7 @@ import numpy as np
 from wr_jax._draw.initializers import FromInit
 from wr_jax._draw.program import Program, trace
 from wr_jax._draw.random import wrap_words
-from wr_jax._draw.values import at_least_float32, is_placed
+from wr_jax._draw.values import draw_leaf, is_placed
 from wr_jax._select.paths import weights_by_path
 from wr_jax._select.plan import Leaf, pick_fresh
 from wr_jax._sharding import mesh_of
@@ -28,10 +28,8 @@ def trace_initializer(init: Any, leaves: Sequence[Leaf], weights: Mapping[str, A
         if isinstance(init, FromInit):
             arrays = weights_by_path(init.fn(keys[0]))
         else:
-            dtypes = [at_least_float32(jnp.result_type(weights[leaf.path])) for leaf in leaves]
-            drawn = map(init, keys, [leaf.shape for leaf in leaves], dtypes)
-            # `nn.with_partitioning` puts the array in a box.
-            arrays = {leaf.path: getattr(x, "value", x) for leaf, x in zip(leaves, drawn, strict=True)}
+            pairs = zip(leaves, keys, strict=True)
+            arrays = {x.path: draw_leaf(init, x, key, jnp.result_type(weights[x.path])) for x, key in pairs}
         return [jnp.asarray(pick_fresh(what, arrays, leaf)) for leaf in leaves]
 
     def traced(mesh: Any, wrap: Callable[[Any], Any]) -> Program:

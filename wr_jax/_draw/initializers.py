@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from wr_jax._select.guards import DEFAULT_AXES, Kind
 from wr_jax._select.paths import weights_by_path
 from wr_jax._sharding import allow_transfers
 
@@ -68,7 +70,11 @@ def _horner(coefficients: Sequence[Any], x: jax.Array) -> Any:
 
 
 def _scaled_normal(name: str, *axes: Axes) -> ScaledNormal:
-    return ScaledNormal(name, *(tuple(a) if isinstance(a, Sequence) else (a,) for a in axes))
+    return ScaledNormal(name, *_as_tuples(axes))
+
+
+def _as_tuples(axes: Sequence[Axes]) -> Any:
+    return tuple(tuple(a) if isinstance(a, Sequence) else (a,) for a in axes)
 
 
 def he_normal(in_axis: Axes = -2, out_axis: Axes = -1, batch_axis: Axes = ()) -> ScaledNormal:
@@ -127,14 +133,69 @@ class JaxInitializer:
 
 def by_value(fn: Any) -> JaxInitializer | None:
     """`fn` as a `JaxInitializer`, if it is JAX's own and its options cannot change."""
-    if (
-        getattr(fn, "__globals__", None) is jax.nn.initializers.zeros.__globals__
-        and fn.__code__.co_varnames[0] == "key"
-    ):
+    if _is_from_jax(fn):
         cells = [cell.cell_contents for cell in fn.__closure__ or ()]
         options = [option for cell in cells for option in (cell if type(cell) is tuple else [cell])]
         if all(isinstance(option, str | int | float | type | None) for option in options):
             return JaxInitializer(fn, (fn.__code__, fn.__defaults__, *cells))
+
+
+def _is_from_jax(fn: Any) -> bool:
+    is_there = getattr(fn, "__globals__", None) is jax.nn.initializers.zeros.__globals__
+    return is_there and fn.__code__.co_varnames[0] == "key"
+
+
+def kind_of(init: Any) -> Kind:
+    """What decides an initializer's values."""
+    if type(init) is ScaledNormal:
+        return Kind("fans", (init.in_axis, init.out_axis, init.batch_axis))
+    if type(init) is TorchLayout:
+        return kind_of(init.initializer)._replace(is_torch=True)
+    if not _is_from_jax(fn := init.fn if type(init) is JaxInitializer else init):
+        return Kind("tree" if type(init) in (FromInit, FromParams) else "function")
+    name = fn.__qualname__.partition(".")[0]
+    if name == "variance_scaling":
+        options = inspect.getclosurevars(fn).nonlocals
+        return Kind("fans", _as_tuples([options[axis] for axis in ("in_axis", "out_axis", "batch_axis")]))
+    if name in ("normal", "truncated_normal", "uniform"):
+        return Kind("spread")
+    return Kind("constant" if name in ("zeros", "ones", "constant") else "function")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class TorchLayout:
+    """What `torch_layout` returns."""
+
+    initializer: Callable[..., Any]
+
+
+def torch_layout(initializer: Callable[..., Any]) -> TorchLayout:
+    """An initializer for leaves that are named and laid out as in PyTorch, such as those of a safetensors file.
+
+    A `weight` of rank 2 or more gets `initializer`, with its fans read as (out, in, ...). If its bias shows that it
+    is (in, out, ...), as in GPT-2's `Conv1D`, it is read that way. A 1-D `weight` and a `running_var` get ones. A
+    `bias`, a `running_mean` and LoRA's `lora_B` get zeros. An embedding gets `initializer` only if that has a fixed
+    spread, as `normal(0.02)` has. Any other leaf is refused.
+
+    Args:
+        initializer: One for JAX's layout, with its default axes, such as `he_normal()`.
+
+    Returns:
+        A value for `initializers`.
+
+    Examples:
+        >>> from wr_jax import describe
+        >>> params = {"fc.weight": jnp.ones((10, 200)), "fc.bias": jnp.ones(10), "norm.weight": jnp.ones(200)}
+        >>> {row.path: row.std for row in describe(params, 1.0, torch_layout(he_normal())).rows}
+        {'fc.bias': 0.0, 'fc.weight': 0.1, 'norm.weight': 0.0}
+    """
+    if not callable(initializer):
+        found = type(initializer).__name__
+        raise TypeError(f"`torch_layout` takes one initializer, such as `wr.he_normal()`, not a {found}.")
+    if kind_of(initializer).axes != DEFAULT_AXES:
+        raise ValueError("`torch_layout` says where the axes are, so give it an initializer with its default axes.")
+    return TorchLayout(initializer)
 
 
 @jax.tree_util.register_static

@@ -1,15 +1,17 @@
 """Masks and fresh values for the selected leaves. They are drawn under `jit`, where they fuse into their use."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wr_jax._draw.program import Program
 from wr_jax._draw.random import bernoulli, key_words, named, wrap_words
-from wr_jax._select.plan import Plan
+from wr_jax._select.plan import Leaf, Plan
 from wr_jax._sharding import refuse_shards, with_auto_axes
 
 
@@ -45,16 +47,25 @@ class Selection:
         for at, leaves in self.plan.by_initializer.items():
             like = [old[leaf.path] for leaf in leaves]
             arrays = self.sources[at], [named(words, leaf.stream) for leaf in leaves], like
-            values = _draw(arrays) if is_placed(self.sources[at]) else with_auto_axes(_draw, arrays, like=like)
+            draw = functools.partial(_draw, leaves)
+            values = draw(arrays) if is_placed(self.sources[at]) else with_auto_axes(draw, arrays, like=like)
             fresh |= zip(leaves, values, strict=True)
         return [fresh[leaf].astype(old[leaf.path].dtype) for leaf in self.plan.leaves]
 
 
-def _draw(arrays: Any) -> list[Any]:
+def _draw(leaves: Sequence[Leaf], arrays: Any) -> list[Any]:
     source, streams, weights = arrays
     if isinstance(source, Program | list):
         return source if isinstance(source, list) else source(*streams)
-    return [source(wrap_words(s), w.shape, at_least_float32(w.dtype)) for s, w in zip(streams, weights, strict=True)]
+    columns = zip(leaves, streams, weights, strict=True)
+    return [draw_leaf(source, leaf, wrap_words(words), w.dtype) for leaf, words, w in columns]
+
+
+def draw_leaf(init: Any, leaf: Leaf, key: jax.Array, dtype: Any) -> Any:
+    """Calls an initializer that sees only a shape."""
+    drawn = init(key, leaf.drawn_shape, at_least_float32(dtype))
+    drawn = getattr(drawn, "value", drawn)  # `nn.with_partitioning` puts the array in a box.
+    return jnp.transpose(drawn, np.argsort(leaf.order).tolist()) if jnp.shape(drawn) == leaf.drawn_shape else drawn
 
 
 def is_placed(source: Any) -> bool:

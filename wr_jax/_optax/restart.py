@@ -61,7 +61,7 @@ def _restarted(state: RestartState, masks: dict[str, Any]) -> RestartState:
 def _by_weight(mask: Any, paths: list[str]) -> dict[str, Any]:
     """For each of `paths`, the leaf of `mask` that stands at it or above it."""
     given = by_path(mask)
-    above = {path: ["/".join(path.split("/")[:depth]) for depth in range(path.count("/") + 2)] for path in paths}
+    above = {path: ["", *[path[:at] for at, x in enumerate(path) if x in "./"], path] for path in paths}
     owners = {path: prefix for path in paths for prefix in above[path] if prefix in given}
     for path in sorted(given.keys() - owners.values()):
         if not owners or (not isinstance(given[path], Tracer) and np.any(given[path])):

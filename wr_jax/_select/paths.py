@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 WHOLE_TREE = "**"
+_SEPARATOR = re.compile("[./]")
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
@@ -83,9 +84,9 @@ def assign(argument: str, patterns: Sequence[str], paths: Sequence[str], what: s
     ranks: list[dict[int, tuple[int, int]]] = [{} for _ in paths]
     by_root = collections.defaultdict(list)
     for at, path in enumerate(paths):
-        by_root[path.partition("/")[0]].append(at)
+        by_root[_SEPARATOR.split(path, 1)[0]].append(at)
     for index, pattern in enumerate(patterns):
-        segments = pattern.split("/")
+        segments = _SEPARATOR.split(pattern)
         literals = sum("*" not in segment for segment in segments)
         candidates = range(len(paths)) if "*" in segments[0] else by_root[segments[0]]
         depths = {at: depth for at in candidates if (depth := _depth(pattern, paths[at])) is not None}
@@ -99,10 +100,12 @@ def assign(argument: str, patterns: Sequence[str], paths: Sequence[str], what: s
 def closest(wanted: str, paths: Sequence[str]) -> str:
     """A sentence that offers the paths most like `wanted`."""
 
+    wanted = wanted.lower().replace(".", "/")
+
     def likeness(path: str) -> float:
-        segments, width = path.lower().split("/"), wanted.count("/") + 1
+        segments, width = _SEPARATOR.split(path.lower()), wanted.count("/") + 1
         windows = ("/".join(segments[start : start + width]) for start in range(len(segments)))
-        return max(difflib.SequenceMatcher(None, wanted.lower(), window).ratio() for window in windows)
+        return max(difflib.SequenceMatcher(None, wanted, window).ratio() for window in windows)
 
     nearest = ", ".join(map(repr, sorted(paths, key=likeness, reverse=True)[:3]))
     return f"The closest paths are {nearest}."
@@ -113,18 +116,20 @@ def _depth(pattern: str, path: str) -> int | None:
     regex, text = _regex(pattern), path + "/"
     if not regex.match(text):
         return None
-    ends = [0] + [at + 1 for at, character in enumerate(text) if character == "/"]
+    ends = [0] + [at + 1 for at, character in enumerate(text) if character in "./"]
     return next(depth for depth, end in enumerate(ends) if regex.fullmatch(text, 0, end))
 
 
 @functools.lru_cache(maxsize=4096)
 def _regex(pattern: str) -> re.Pattern[str]:
+    """A dot separates segments as a slash does, but `*` crosses dots."""
+
     def translate(segment: str) -> str:
         if segment == "**":
-            return "(?:[^/]*/)*"
-        return "[^/]*".join(map(re.escape, re.split(r"\*+", segment))) + "/"
+            return "(?:.*[./])?"
+        return "[^/]*".join(map(re.escape, re.split(r"\*+", segment))) + "[./]"
 
-    return re.compile("".join(map(translate, pattern.split("/"))))
+    return re.compile("".join(map(translate, _SEPARATOR.split(pattern))), re.DOTALL)
 
 
 @functools.cache

@@ -6,18 +6,18 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.core import Tracer
 
-from wr_jax._arguments import ORDER
+from wr_jax._select.guards import Kind, check_weight_norms, use_of
 from wr_jax._select.paths import assign, closest, outside_equinox, paths_of
-from wr_jax._select.roles import is_bias, why_not_a_kernel
+from wr_jax._select.roles import Shape
 
-Shape = tuple[int, ...]
-ZEROS = -1  # In place of an initializer's number, for a bias under one that is meant for kernels.
-# Each pattern with what a plan must know of its value. For a rate that is its shape, or None for a plain 0. For an
-# initializer it is whether it gives whole trees, as `from_init` and `from_params` do, or sees only a shape.
+ZEROS, ONES = -1, -2  # In place of an initializer's number, for a bias or a gain under one that is meant for kernels.
+# Each pattern with what a plan must know of its value. For a rate that is its shape, or None for a plain 0.
 RateKinds = tuple[tuple[str, Shape | None], ...]
-InitializerKinds = tuple[tuple[str, bool], ...]
+InitializerKinds = tuple[tuple[str, Kind], ...]
 
 
 class Leaf(NamedTuple):
@@ -26,8 +26,9 @@ class Leaf(NamedTuple):
     Attributes:
         position: Its place in `jax.tree.leaves(params)`.
         rate: Its pattern's place among the rates.
-        initializer: Its pattern's place among the initializers, or `ZEROS`.
+        initializer: Its pattern's place among the initializers, or `ZEROS` or `ONES`.
         stream: The name of the random stream of its fresh values.
+        order: Its axes in the order that the initializer expects, which under `torch_layout` is not their own.
     """
 
     position: int
@@ -36,6 +37,12 @@ class Leaf(NamedTuple):
     rate: int
     initializer: int
     stream: str
+    order: tuple[int, ...]
+
+    @property
+    def drawn_shape(self) -> Shape:
+        """The shape that its initializer sees."""
+        return tuple(self.shape[at] for at in self.order)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,8 +89,6 @@ def make_plan(treedef: Any, shapes: tuple[Any, ...], rates: RateKinds, initializ
         data = outside_equinox(treedef)
         shapes = tuple(shape if shape is not float else () if at in data else None for at, shape in enumerate(shapes))
     weights = {path: shape for path, shape in zip(paths, shapes, strict=True) if shape is not None}
-    if not weights:
-        raise TypeError(f"`params` holds no floating-point array. {ORDER}")
     rate_of = assign("rates", [pattern for pattern, _ in rates], paths)
     if len(weights) < len(paths):
         active = [pattern for pattern, shape in rates if shape is not None]
@@ -105,8 +110,11 @@ def make_plan(treedef: Any, shapes: tuple[Any, ...], rates: RateKinds, initializ
         check_rate_shape(f"`rates` pattern {pattern!r}", rate_shape, path, shape)
         matches = initializer_of[position]
         ties += [("initializers", matches[0], rival, path) for rival in matches[1:]]
-        source = (ZEROS, path) if initializers is None else _source(initializers, matches, path, weights)
-        leaves.append(Leaf(position, path, shape, rate, *source))
+        leaf = Leaf(position, path, shape, rate, ZEROS, path, tuple(range(len(shape))))
+        leaves.append(leaf if initializers is None else _with_source(leaf, initializers, matches, weights))
+    if initializers is not None:
+        ignored = [path for path, matches in zip(paths, rate_of, strict=True) if not matches]
+        check_weight_norms([leaf.path for leaf in leaves], ignored)
     return Plan(treedef, tuple(paths), tuple(leaves), tuple(ties))
 
 
@@ -119,23 +127,34 @@ def check_rate_shape(what: str, rate: Shape, path: str, shape: Shape) -> None:
         )
 
 
-def _source(kinds: InitializerKinds, matches: list[int], path: str, weights: Mapping[str, Shape]) -> tuple[int, str]:
+def _with_source(leaf: Leaf, kinds: InitializerKinds, matches: list[int], weights: Mapping[str, Shape]) -> Leaf:
     if not matches:
         raise ValueError(
-            f"{path!r} is selected, but `initializers` has no pattern for it. "
+            f"{leaf.path!r} is selected, but `initializers` has no pattern for it. "
             "Add one, or leave the leaf out. A plain rate of 0 does that; a traced one does not."
         )
-    pattern, gives_trees = kinds[matches[0]]
-    if gives_trees or not path or path.rpartition("/")[2] in [kinds[at][0].rpartition("/")[2] for at in matches]:
-        return matches[0], f"from_init {pattern}" if gives_trees else path
-    if is_bias(path):
-        return ZEROS, path
-    if reason := why_not_a_kernel(path, weights):
-        raise ValueError(
-            f"`initializers` pattern {pattern!r} covers {path!r}, of shape {weights[path]}, but using it there "
-            f"would be a guess: {reason}. Use `wr.from_init`, or name the leaf: {{{path!r}: initializer}}."
-        )
-    return matches[0], path
+    pattern, kind = kinds[matches[0]]
+    use = use_of(kind, [kinds[at][0] for at in matches], leaf.path, weights)
+    return leaf._replace(
+        initializer=ZEROS if use == "zeros" else ONES if use == "ones" else matches[0],
+        stream=f"from_init {pattern}" if kind.scale == "tree" else leaf.path,
+        order=(*leaf.order[2:], 1 - use, use) if isinstance(use, int) else leaf.order,
+    )
+
+
+def refuse_tied(plan: Plan, flat: Sequence[Any]) -> None:
+    """A selected array that is in the tree twice would come back as two. A vector of zeros or ones may be shared."""
+    places = collections.defaultdict(list)
+    for path, leaf in zip(plan.paths, flat, strict=True):
+        places[id(leaf)].append(path)
+    for w in plan.pick(flat):
+        is_concrete, paths = isinstance(w, jax.Array | np.ndarray) and not isinstance(w, Tracer), places[id(w)]
+        if len(paths) > 1 and is_concrete and (w.ndim > 1 or len(np.unique(w)) > 1):
+            raise ValueError(
+                f"{paths[0]!r} and {paths[1]!r} are one array, and a reset would untie them. Keep tied weights in the "
+                "tree once, as `nnx.state(model, nnx.Param)` does. If they are not meant to be tied, pass "
+                "`jax.tree.map(jnp.copy, params)`."
+            )
 
 
 def pick_fresh(what: str, arrays: Mapping[str, Any], leaf: Leaf) -> Any:

@@ -1,4 +1,4 @@
-"""The relatives of Weights Reset. Each is an optax transformation, and a pure function named `apply_*`."""
+"""The relatives of Weights Reset. Each is a pure function named `apply_*`, and all but FIRE are transformations too."""
 
 from wr_jax.methods._calibrated_partial_reset import apply_calibrated_partial_reset, calibrated_partial_reset
 from wr_jax.methods._continual_backprop import (
@@ -8,6 +8,7 @@ from wr_jax.methods._continual_backprop import (
     continual_backprop,
     initial_usage,
 )
+from wr_jax.methods._fire import apply_fire
 from wr_jax.methods._knowledge_evolution import apply_knowledge_evolution, knowledge_evolution
 from wr_jax.methods._recycling import UnitsState
 from wr_jax.methods._redo import apply_redo, redo
@@ -21,6 +22,7 @@ __all__ = [
     "Usage",
     "apply_calibrated_partial_reset",
     "apply_continual_backprop",
+    "apply_fire",
     "apply_knowledge_evolution",
     "apply_redo",
     "apply_regrama",
