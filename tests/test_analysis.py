@@ -133,3 +133,14 @@ def test_histogram_has_both_densities():
     expected = stats.truncnorm(-2, 2, scale=1 / stats.truncnorm(-2, 2).std())
     np.testing.assert_allclose(histogram.density, 1 / 6, atol=0.01)
     np.testing.assert_allclose(histogram.init_density, np.diff(expected.cdf(histogram.edges)) / 0.3, atol=0.005)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_diagnostics_are_drawn_by_step_with_the_mean_of_a_stack(stacked):
+    history = [{"a": {"dead": np.array([n, n + 2.0]), "srank": 9.0}, "b": {"dead": 0.0, "srank": n}} for n in range(3)]
+    history = jax.tree.map(lambda *each: np.stack(each), *history) if stacked else history
+
+    dead, srank = plots.plot_diagnostics(history, every=10).axes
+
+    assert dead.lines[0].get_xydata().tolist() == [[10, 1], [20, 2], [30, 3]]
+    assert srank.get_ylabel() == "srank" and srank.lines[1].get_ydata().tolist() == [0, 1, 2]

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from matplotlib.colors import BoundaryNorm
 from matplotlib.figure import Figure
@@ -33,6 +34,30 @@ def plot_curves(
             _band(axis, np.atleast_2d(curve), name, styles.get(name, {}))
         axis.set(xlabel="epoch", ylabel=_literal(quantity))
     _legend(figure, axes[0])
+    return figure
+
+
+def plot_diagnostics(history: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, every: int = 1) -> Figure:
+    """What `wr.diagnose` measured over time: a panel for each measure, and a curve for each group of units.
+
+    A group of several layers is drawn as their mean, in a band from the lowest to the highest.
+
+    Args:
+        history: A list of results of `wr.diagnose`, or one whose arrays have time first, as `lax.scan` stacks them.
+        every: The number of steps from one result to the next.
+    """
+    if not history:
+        raise ValueError("`history` is empty. It must hold results of `wr.diagnose`.")
+    groups = history if isinstance(history, Mapping) else jax.tree.map(lambda *each: np.stack(each), *history)
+    measures = list(next(iter(groups.values())))
+    figure, rows = _grid((len(measures) + 2) // 3, min(3, len(measures)), width=4)
+    for axis, measure in zip(rows.flat, measures, strict=False):
+        for name, group in groups.items():
+            _band(axis, np.reshape(group[measure], (len(group[measure]), -1)).T, name, {}, every)
+        axis.set(xlabel="step", ylabel=measure)
+    for axis in rows.flat[len(measures) :]:
+        axis.remove()
+    _legend(figure, rows[0, 0])
     return figure
 
 
@@ -138,8 +163,8 @@ def _grid(rows: int, columns: int, *, width: float) -> tuple[Figure, Any]:
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
-def _band(axis: Any, seeds: np.ndarray, name: str, style: Mapping[str, Any]) -> None:
-    epochs = np.arange(1, seeds.shape[1] + 1)
+def _band(axis: Any, seeds: np.ndarray, name: str, style: Mapping[str, Any], every: int = 1) -> None:
+    epochs = every * np.arange(1, seeds.shape[1] + 1)
     (line,) = axis.plot(epochs, seeds.mean(0), label=_literal(name), marker="." if len(epochs) < 10 else "", **style)
     if len(seeds) > 1:
         axis.fill_between(epochs, seeds.min(0), seeds.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
