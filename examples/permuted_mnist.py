@@ -5,7 +5,7 @@ then trained on alone with SGD. Run it with the folder of MNIST's four IDX files
 
     python examples/permuted_mnist.py MNIST --out runs --methods SGD ReDo
 
-It saves each method's accuracy and diagnostics on each task. A method takes 5 to 25 minutes on one core.
+It saves each method's accuracy and diagnostics on each task. A method takes 3 to 15 minutes on one core.
 """
 
 import argparse
@@ -68,7 +68,17 @@ ONLINE = {
         units, fresh, utility="adaptable_contribution", replacement_rate=rate, rng=rng
     ),
 }
-SETTINGS = dict.fromkeys([*PERIODIC, *ONLINE], 0.0)
+# Each is the best of three at task 20, on seed 1.
+SETTINGS = {
+    "SGD": 0.0,
+    "Weights Reset": 0.003,
+    "shrink and perturb": 0.003,
+    "selective reinit": 1e-5,
+    "ReDo": 0.03,
+    "ReGraMa": 0.01,
+    "calibrated partial resets": 0.003,
+    "continual backprop": 1e-5,
+}
 
 
 def stream(name, setting, seed, images, labels):

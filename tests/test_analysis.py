@@ -109,7 +109,7 @@ def test_noise_and_smooth_descent_have_no_periods(curve):
 def test_predicted_moments_match_the_equations_and_the_measurement():
     old = np.random.default_rng(0).normal(0.3, 0.1, (50, 4000)).astype("f4")
 
-    (row,) = analysis.compare_moments({"w": old, "kept": old}, KEY, {"w": 0.25}, HE)
+    (row,) = analysis.compare_moments({"w": old, "kept": -old}, KEY, {"w": 0.25}, HE)
 
     assert row.predicted.mean == pytest.approx(0.75 * old.mean(), abs=1e-3)
     assert row.predicted.second == pytest.approx(0.75 * np.mean(old**2) + 0.25 * 2 / 50, abs=1e-3)

@@ -53,6 +53,6 @@ def test_the_example_fine_tunes_resnet_18():
     images = np.random.default_rng(0).integers(0, 255, (10, 8, 8, 3), "u1").repeat(4, 1).repeat(4, 2)
     data = np.asarray(example["frozen_features"](weights, images))[labels], labels
 
-    result = example["run"](weights, "half of the block back to pretrained", 1e-3, 0, data, data)
+    result = example["run"](weights, "half of the block back to pretrained", 3e-3, 0, data, data)
 
     assert result["last"][1] > 0.9

@@ -1,4 +1,7 @@
+import json
 import math
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -7,14 +10,14 @@ import pytest
 from support import HE, KEY, network
 
 import wr_jax as wr
-from wr_jax.search import SearchFileError, Setting, find_setting
+from wr_jax.search import SearchFileError, Setting, find_setting, load_result
 
 LAYERS = ["stem", "body", "head"]
 
 
 def likes_the_head(setting, epochs, seed):
     """Best when the head alone is reset, at rate 0.7, every other epoch."""
-    rates = {layer: setting.rates.get(layer, 0) for layer in LAYERS}
+    rates = {layer: setting.starts.get(layer, 0) for layer in LAYERS}
     loss = abs(rates["head"] - 0.7) + rates["body"] + rates["stem"] + abs(setting.every - 2) / 10
     return [1 + loss] * epochs
 
@@ -24,7 +27,34 @@ def test_it_improves_on_its_opening_guesses_and_never_repeats_a_setting():
 
     assert result.trials[0].setting == Setting({}) and len({str(trial.setting) for trial in result.trials}) == 25
     assert list(result.best.setting.rates) == ["head"]
-    assert result.best.loss < min(trial.loss for trial in result.trials[:4]) - 0.4
+    assert result.best.loss < min(trial.loss for trial in result.trials[:6]) - 0.4
+
+
+def test_it_opens_with_the_fading_rate_and_can_find_small_rates():
+    def likes_a_little(setting, epochs, seed):
+        return [abs(math.log((setting.starts.get("head", 0) + 1e-4) / 0.02))] * epochs
+
+    result = find_setting(likes_a_little, ["head"], epochs=20, trials=30)
+
+    assert result.trials[1].setting == Setting({"head": wr.fading_rate(20)}, 1, 18)
+    assert result.best.setting.starts == {"head": 0.02}
+    assert {trial.setting.fade_over for trial in result.trials[6:]} == {None, 20}
+    plain = find_setting(likes_a_little, ["head"], epochs=20, trials=10, fades=False)
+    assert all(type(rate) is float for trial in plain.trials for rate in trial.setting.rates.values())
+
+
+def test_a_file_gives_the_result_back_and_one_of_release_0_2_goes_on(tmp_path):
+    result = find_setting(
+        lambda setting, *_: [2 - bool(setting.fade_over)] * 9, LAYERS, epochs=9, trials=4, file=tmp_path / "new"
+    )
+    old = shutil.copy(Path(__file__).parents[1] / "docs/results/search/1e-3/trials.json", tmp_path)
+    stored, arguments = load_result(old), json.loads(Path(old).read_text())["search"]
+
+    longer = find_setting(likes_the_head, trials=len(stored.trials) + 4, file=old, **arguments)
+
+    assert load_result(tmp_path / "new") == result and len(result.rematches) == 3
+    assert str(stored.best.setting) == "dense=0.6 dense_1=0.6, every 1, stop_epoch 19"
+    assert longer.trials[:-4] == stored.trials
 
 
 def test_a_setting_that_loses_early_and_wins_late_is_cut_only_once_it_is_spent():
@@ -38,7 +68,7 @@ def test_a_setting_that_loses_early_and_wins_late_is_cut_only_once_it_is_spent()
     plain, first = find_setting(train, LAYERS, epochs=80, trials=2, patience=5).trials
 
     assert (plain.epoch, len(plain.losses)) == (4, 80)
-    assert (first.epoch, first.loss, len(first.losses)) == (69, 1, 74)
+    assert (first.epoch, first.loss, len(first.losses)) == (73, 1, 78)
 
 
 def test_no_resets_wins_plainly_when_a_setting_is_better_only_before_its_first_reset():
@@ -92,7 +122,7 @@ def test_an_interrupted_search_resumes_to_the_same_trials(tmp_path):
 
 
 def test_it_ends_when_every_setting_has_been_tried():
-    assert len(find_setting(likes_the_head, ["head"], epochs=2, trials=50).trials) <= 11
+    assert len(find_setting(likes_the_head, ["head"], epochs=2, trials=50).trials) <= 1 + 2 * 12  # Rates, faded or not.
 
 
 @pytest.mark.parametrize(
@@ -124,7 +154,7 @@ def test_a_training_function_that_gives_something_else_is_told_so(returned, mess
 
 
 def test_the_printed_lines_run():
-    result = find_setting(likes_the_head, ["body", "head"], epochs=9, trials=4)
+    result = find_setting(lambda setting, *_: [2 - bool(setting.fade_over)] * 9, ["body", "head"], epochs=9, trials=4)
     scope = {
         "optax": optax,
         "wr": wr,

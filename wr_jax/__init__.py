@@ -21,12 +21,13 @@ from ._optax.transformation import weights_reset
 from ._optax.upgrade import upgrade_state
 from ._reset import reset, reset_if_due, reset_mask
 from ._settings import Initializers, Rates
-from ._timing import when
+from ._timing import FadingRate, fading_rate, when
 from ._units.diagnose import diagnose
 from ._units.find import Units, find_units
 
 __all__ = [
     "Description",
+    "FadingRate",
     "FromInit",
     "FromParams",
     "Initializers",
@@ -38,6 +39,7 @@ __all__ = [
     "WeightsResetState",
     "describe",
     "diagnose",
+    "fading_rate",
     "find_units",
     "from_init",
     "from_params",

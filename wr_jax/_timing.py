@@ -1,5 +1,6 @@
 """When a reset happens."""
 
+import dataclasses
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -65,6 +66,47 @@ def _any_lane(flags: jax.Array) -> jax.Array:
 @_any_lane.def_vmap
 def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return _any_lane(flags.any(axis=0) if batched[0] else flags), False
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FadingRate:
+    """What `fading_rate` returns."""
+
+    epochs: int
+    start: float
+
+    @property
+    def stop_epoch(self) -> int:
+        """The first number of completed epochs at which the rate is 0."""
+        return (9 * self.epochs + 9) // 10
+
+    def __call__(self, epoch: Any) -> jax.Array:
+        return self.start * jnp.maximum(0, 1 - jnp.asarray(epoch, jnp.float32) / (0.9 * self.epochs)) ** 2
+
+    def __repr__(self) -> str:
+        return f"wr.fading_rate({self.epochs}, {self.start})"
+
+
+def fading_rate(epochs: int, start: float = 1.0) -> FadingRate:
+    """A rate that needs no tuning: it starts strong, and fades to 0 at nine tenths of the run.
+
+    After `e` completed epochs it is `start (1 - e / (0.9 epochs))**2`. The run passes through every strength of reset,
+    so keep the weights of the epoch with the lowest validation loss.
+
+    Args:
+        epochs: The length of the run.
+        start: The rate at the start.
+
+    Returns:
+        A schedule of the epoch, to use as a rate in `weights_reset` or `reset_if_due`.
+
+    Examples:
+        >>> print(fading_rate(20)(jnp.array([0, 9, 18])))
+        [1.   0.25 0.  ]
+    """
+    if isinstance(start, bool) or not isinstance(start, Real) or not 0 <= float(start) <= 1:
+        raise ValueError(f"`start` must be a number from 0 to 1, not {start!r}. The order is (epochs, start).")
+    return FadingRate(whole_number("epochs", epochs, least=1), float(start))
 
 
 class Clock(NamedTuple):

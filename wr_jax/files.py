@@ -19,6 +19,10 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename is None:  # A full disk does not say where.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

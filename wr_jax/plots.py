@@ -29,9 +29,10 @@ def plot_curves(
         styles: Keywords for `Axes.plot`, by run.
     """
     figure, (axes,) = _grid(1, len(panels), width=5)
+    runs = list(dict.fromkeys(name for curves in panels.values() for name in curves))
     for axis, (quantity, curves) in zip(axes, panels.items(), strict=True):
         for name, curve in curves.items():
-            _band(axis, np.atleast_2d(curve), name, styles.get(name, {}))
+            _band(axis, np.atleast_2d(curve), name, {"color": f"C{runs.index(name)}", **styles.get(name, {})})
         axis.set(xlabel="epoch", ylabel=_literal(quantity))
     _legend(figure, axes[0])
     return figure

@@ -19,8 +19,7 @@ from wr_jax.experiments.report.sections import experiment_sections
 from wr_jax.experiments.store import Run
 from wr_jax.experiments.study import read_studies
 from wr_jax.plots import plot_curves
-from wr_jax.search import Result
-from wr_jax.search._journal import read_trials
+from wr_jax.search import load_result
 
 HERE = Path(__file__).parent
 RECIPES = {"both": "Resets and dropout", "dropout": "Dropout alone", "resets": "Resets alone"}
@@ -88,7 +87,7 @@ def digits():
 def search():
     yield "Learning rate", "Setting", "Epoch", "Validation loss", "Test loss"
     for folder in sorted(HERE.glob("search/*")):
-        trials = Result(tuple(trial for trial in read_trials(folder / "trials.json", {}) if trial.seed == 0))
+        trials = load_result(folder / "trials.json")
         plain, found = trials.trials[0], trials.best
         rows = {"none": ("No resets", plain.loss), "found": (f"Found: `{found.setting}`", found.loss)}
         for name, (title, loss) in (rows | {"paper": ("The paper's", None)}).items():

@@ -5,13 +5,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from wr_jax.experiments import __main__, cli, protocol, reproduce, search, snapshots, study
+from wr_jax.experiments import __main__, cli, protocol, reproduce, search, snapshots, steps, study
+from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.data import load
+from wr_jax.experiments.predict import load_images
 from wr_jax.experiments.store import Run
+from wr_jax.experiments.train import load_model
 
 
 def command(*words):
@@ -27,8 +32,8 @@ def test_demo_shows_resets_helping(tmp_path, capsys):
     command("demo", "--out", tmp_path)
 
     output = capsys.readouterr().out
-    without, with_resets = map(float, re.findall(r"Best by test loss.*Final: test loss \S+ accuracy (\S+)", output))
-    assert "30% of the training labels" in output and with_resets > without + 0.05
+    without, with_resets = map(float, re.findall(r"Best by validation loss: test loss (\S+),", output))
+    assert "30% of the training labels" in output and with_resets < without
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -47,6 +52,14 @@ def test_demo_shows_resets_helping(tmp_path, capsys):
         ("train --data digits --method redo --reset dense=1", "redo takes no --reset"),
         ("train --data digits --method shrink_and_perturb --reset dense=1", "needs --shrink and --perturb"),
         ("train --data digits --reset dense=1 --restart --batch-size 1000", "An epoch is one batch"),
+        ("train --data digits --reset dense=1 --every 20 --patience 15", "too late for --patience 15"),
+        ("train --data digits --reset dense=1 --every 100 --epochs 6", "too late for --epochs 6"),
+        ("train --data digits --reset dense=1 --stop-epoch 1", "too late for --stop-epoch 1"),
+        ("train --data digits --method redo --every 6 --epochs 6", "too late for --epochs 6"),
+        ("train --data digits --reset auto --every 9 --epochs 10", "too late for --fade-over 10"),
+        ("train --data digits --reset auto dense=1", "auto alone"),
+        ("train --data digits --reset auto --fade-epoch 3 --stop-epoch 5", "their own fade"),
+        ("train --data digits --image-size 8 8 3", "a height and a width"),
         ("search --data digits --layers head", "among conv2d"),
         ("search --data digits --trials 1", "--trials is 1"),
         ("train --data /", "is inside --data"),
@@ -66,8 +79,8 @@ def test_bad_options_stop_before_anything_is_written(words, message, tmp_path):
 
 @pytest.mark.slow
 def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works(tmp_path, capsys, monkeypatch):
-    def load_without_test(config):
-        data = load(config)
+    def load_without_test(*arguments):
+        data = load(*arguments)
         return dataclasses.replace(data, test=dataclasses.replace(data.test, images=None, labels=None))
 
     monkeypatch.setattr(search, "load", load_without_test)
@@ -81,6 +94,8 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
     output = capsys.readouterr().out
     assert len(re.findall(r"^\d\.\d{4}  ", output, re.MULTILINE)) == 1 and "no resets" in output
     assert (tmp_path / "a b/curves.png").read_bytes().startswith(b"\x89PNG")
+    command("report", tmp_path / "a b")
+    assert len(table(tmp_path / "a b", "search1")) == 3 and (tmp_path / "a b/report/search1.png").exists()
     command(*shlex.split(re.search("wr-jax (train .*)", output)[1]))
     with pytest.raises(SystemExit, match="does not hold a search"):
         command("train", "--data", "digits", "--out", tmp_path / "a b")
@@ -89,6 +104,71 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
         command(*options, "--epochs", 9)
     with pytest.raises(SystemExit, match=r"dropout was 0\.0"):
         command(*options, "--epochs", 8, "--dropout", 0.5)
+
+
+def test_auto_trains_through_its_fade_and_keeps_the_best_weights(tmp_path):
+    options = ["--data", "digits", "--label-noise", 0.6, "--learning-rate", 3e-3, "--epochs", 20, "--out", tmp_path]
+
+    command("train", *options, "--reset", "auto", "--patience", 1)
+    command("report", tmp_path)
+
+    run, (network, variables) = Run(tmp_path), load_model(tmp_path)
+    losses = [row["validation_loss"] for row in run.history()]
+    assert len(losses) >= 18 and run.config.fade_over == 20
+    held_out = load(run.data).with_validation(0.1).validation
+    assert steps.evaluate(network, variables["params"], held_out)[0] == min(losses)
+    (row,) = table(tmp_path, "runs").values()
+    assert float(row["validation loss"]) == min(losses) and re.search(
+        "--label-noise 0.6.*--fade-over 20", row["settings"]
+    )
+    assert (tmp_path / "report/accuracy.png").exists()
+
+
+def test_predictions_see_images_as_training_did(tmp_path, capsys):
+    for name, count in (("dark", 0), ("light", 1)):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for number, noise in enumerate(np.random.default_rng(count).integers(0, 100, (20, 30, 20, 3), "u1")):
+            Image.fromarray(noise + 150 * count).save(tmp_path / "data" / name / f"{number:02}.png")
+    paths, run = sorted(tmp_path.glob("data/*/*")), tmp_path / "run"
+    command(
+        "train", "--data", tmp_path / "data", "--image-size", 8, "--learning-rate", 1e-3, "--epochs", 30, "--out", run
+    )
+    capsys.readouterr()
+
+    command("predict", run, *paths)
+
+    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
+        [str(x), x.parent.name] for x in paths
+    ]
+    trained_on = load(DataConfig(str(tmp_path / "data"), image_size=(8, 8))).train.images
+    np.testing.assert_array_equal(load_images(run, paths), trained_on)
+    with pytest.raises(SystemExit, match=r"nowhere\.png cannot be read"):
+        command("predict", run, "nowhere.png")
+
+
+@pytest.mark.parametrize("name", ["report.md", "runs.csv", "curves.png"])
+def test_a_report_replaces_only_what_it_wrote(name, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format1", tmp_path / "run")
+    command("report", folder)
+    command("report", folder := folder.rename(tmp_path / "renamed"))
+    assert "renamed" in (folder / "report/report.md").read_text()
+    (folder / "report" / name).write_text("My notes")
+
+    with pytest.raises(SystemExit, match=f"{name} was edited"):
+        command("report", folder)
+
+    assert (folder / "report" / name).read_text() == "My notes"
+
+
+def test_a_name_that_is_also_a_folder_of_images_is_refused(make_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        command("train", "--data", "digits", "--epochs", 1, "--out", "digits/run")
+    shutil.rmtree("digits")
+    make_folder("digits", {"a": 2, "b": 2})
+
+    with pytest.raises(SystemExit, match=r"write \./digits"):
+        command("train", "--data", "digits", "--out", "run")
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

@@ -1,12 +1,14 @@
 import os
+import re
 import shutil
+import struct
 import tracemalloc
 import unicodedata
 
 import jax
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.data import images, load
@@ -64,6 +66,88 @@ def test_val_beside_test_is_the_validation_split(make_folder):
     data = read(make_folder("data", SPLIT | {"val/cat": 3})).with_validation(0.5)
 
     assert (len(data.train), len(data.test), len(data.validation)) == (6, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes"),
+    [
+        (["train_val", "test"], (8, 10, 2)),
+        (["train_val", "val", "test"], (8, 10, 2)),
+        (["train", "train_valid", "valid", "test"], (10, 10, 10)),
+        (["train", "val_test"], (8, 10, 2)),
+        (["train_val"], (6, 2, 2)),
+        (["train_val", "val"], (6, 2, 2)),
+    ],
+)
+def test_no_image_is_in_two_splits(make_folder, names, sizes):
+    data = read(make_folder("data", {f"{name}/{x}": 5 for name in names for x in "ab"})).with_validation(0.2)
+
+    greys = [split.images[split.rows][:, 0, 0, 0] for split in (data.train, data.test, data.validation)]
+    assert tuple(map(len, greys)) == sizes and len(np.unique(np.concatenate(greys))) == sum(sizes)
+
+
+def test_a_split_that_links_to_another_is_refused(make_folder):
+    folder = make_folder("data", {"train/a": 2, "train/b": 2})
+    (folder / "test").symlink_to(folder / "train")
+
+    with pytest.raises(UserError, match=r"train/a/0\.png and .*test/a/0\.png are one file"):
+        read(folder)
+
+
+def test_a_hidden_class_is_counted_as_skipped(make_folder, capsys):
+    assert read(make_folder("data", {".net": 2, "go": 2, "java": 2})).classes == ("go", "java")
+    assert re.search(r"Skipping 1 .*/\.net", capsys.readouterr().out)
+
+
+def test_parts_of_a_download_are_not_classes(make_folder):
+    parts, classes = (
+        make_folder("a", {"images_part_1": 2, "images_part_2": 2}),
+        make_folder("b", {"class_1": 2, "class_2": 2}),
+    )
+    for folder in (parts, classes):
+        (folder / "metadata.csv").write_text("image,label\n0,cat\n")
+
+    with pytest.raises(UserError, match=r"labels in .*metadata\.csv"):
+        read(parts)
+    assert read(classes).classes == ("class_1", "class_2")
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_odd_tags_do_not_keep_a_photo_from_loading_upright(orientation, tmp_path):
+    exif, picture = Image.Exif(), Image.fromarray(PICTURE)
+    exif[0x0112] = orientation
+    picture.save(tmp_path / "clean.jpg", exif=exif)
+    tags = struct.pack("<HHHII HHI4s I", 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)  # XResolution as text.
+    picture.save(tmp_path / "odd.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    picture.save(tmp_path / "broken.png", exif=b"Exif\0\0not a TIFF header")
+
+    with Image.open(tmp_path / "clean.jpg") as clean:
+        expected = np.asarray(ImageOps.exif_transpose(clean))
+    np.testing.assert_array_equal(images.decode(str(tmp_path / "odd.jpg"), expected.shape[:2]), expected)
+    np.testing.assert_array_equal(images.decode(str(tmp_path / "broken.png"), (6, 10)), PICTURE)
+
+
+def test_all_bad_images_are_named_at_once(make_folder):
+    folder = make_folder("data", SPLIT)
+    for path in folder.glob("train/cat/*"):
+        path.write_bytes(path.read_bytes()[:45])
+
+    with pytest.raises(UserError, match=r"(?s)3 of the images.*0\.png.*1\.png.*2\.png"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("pixels.uint8", lambda x: bytes(len(x))), ("index.json", lambda x: b""), ("index.json", lambda x: b"[]")],
+)
+def test_a_damaged_cache_is_rebuilt(name, spoil, make_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = make_folder("data", SPLIT)
+    pixels = np.array(read(folder).train.images)
+    (path,) = tmp_path.glob(f"wr-jax/*/{name}")
+    path.write_bytes(spoil(path.read_bytes()))
+
+    np.testing.assert_array_equal(read(folder).train.images, pixels)
 
 
 def test_a_class_called_train_is_a_class(make_folder):

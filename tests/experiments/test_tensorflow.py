@@ -7,7 +7,8 @@ from PIL import Image
 
 from wr_jax.experiments import steps
 from wr_jax.experiments.config import LAYERS, Config, DataConfig
-from wr_jax.experiments.data import Split, load
+from wr_jax.experiments.data import Split, dataset, load, named
+from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.model import make_network, make_optimizer, training_loss
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -75,13 +76,47 @@ def test_adam_has_its_epsilon_where_keras_has():
     np.testing.assert_allclose(ours.update(tiny, ours.init(tiny))[0], variable.numpy(), rtol=1e-4)
 
 
-def test_a_real_tfds_data_set_prepared_from_local_files(tmp_path, monkeypatch):
+@pytest.fixture
+def tfds(tmp_path, monkeypatch):
+    """TensorFlow Datasets, whose downloads are the folder `tmp_path`."""
     import tensorflow_datasets as tfds
 
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", lambda self, url: tmp_path)
+    return tfds
+
+
+def test_caltech_101_has_one_split_and_older_runs_keep_theirs(tfds, tmp_path, monkeypatch):
+    folder, greys = tmp_path / "download" / "101_ObjectCategories", iter(range(0, 255))
+    monkeypatch.setattr(tfds.download.DownloadManager, "extract", lambda self, path: folder.parent)
+    for name in ("ant", "BACKGROUND_Google", "Faces", "Faces_easy"):
+        (folder / name).mkdir(parents=True)
+        for number in np.random.default_rng(0).permutation(40):
+            Image.new("L", (8, 8), next(greys)).save(folder / name / f"image_{number:04}.jpg", quality=100)
+
+    def greys_of(data):
+        return sorted(data.train.images[data.train.rows][:, 0, 0, 0])
+
+    config = DataConfig("caltech101", image_size=(8, 8))
+    assert greys_of(load(config)) == greys_of(load(DataConfig(str(folder), "caltech101", (8, 8))))
+    source = named.read_tfds(config, (8, 8))
+    earlier = dataset._split(config, source._replace(parts=source.earlier_parts))
+    assert earlier.train.rows.tolist() == list(range(len(earlier.train)))
+    assert greys_of(load(config, {earlier.fingerprint})) == greys_of(earlier) != greys_of(load(config))
+
+
+def test_a_wrong_checksum_gets_the_advice_to_use_a_folder(tfds, monkeypatch):
+    def download(self, url):
+        raise tfds.core.download.download_manager.NonMatchingChecksumError("wrong")
+
+    monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", download)
+    with pytest.raises(UserError, match="--data FOLDER --paper imagenette"):
+        load(DataConfig("imagenette"))
+
+
+def test_a_real_tfds_data_set_prepared_from_local_files(tfds, tmp_path):
     classes = tfds.builder("imagenette/320px-v2").info.features["label"].names
     for split, count in (("train", 2), ("val", 1)):
         for label, name in enumerate(classes):

@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import json
 import shutil
 import signal
@@ -133,6 +134,15 @@ def test_rates_fade_in_a_line_to_the_stop_epoch():
     assert shares == pytest.approx([0.8, 0.8, 0.6, 0.4, 0.2, 0], abs=0.01)
 
 
+def test_auto_fades_as_the_square_of_what_is_left():
+    params = jax.tree.map(np.ones_like, steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0)))
+    config = Config(reset=("auto",)).for_run(10)
+
+    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done) for done in (0, 3, 6, 9)]
+
+    assert [np.mean(each["dense"]["kernel"] != 1) for each in after] == pytest.approx([0, 4 / 9, 1 / 9, 0], abs=0.01)
+
+
 def test_bfloat16_changes_the_logits_by_rounding_only(digits):
     variables = {"params": steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0))}
 
@@ -231,7 +241,40 @@ def test_nothing_overwrites_a_run(digits, tmp_path):
     (tmp_path / "checkpoint.npz").write_bytes((tmp_path / "checkpoint.npz").read_bytes()[:999])
     with pytest.raises(UserError, match=r"checkpoint\.npz is missing or damaged"):
         train(CONFIG, digits, tmp_path, 2)
+    with pytest.raises(UserError, match=r"checkpoint\.npz is missing or damaged"):
+        train(CONFIG, digits, tmp_path, 1)
     assert Run(tmp_path).history() == history
+
+
+def test_a_history_that_was_sorted_reads_the_same_and_one_that_was_filtered_is_refused(tmp_path):
+    head, *rows = (FIXTURE / "history.csv").read_text().splitlines()
+
+    (tmp_path / "history.csv").write_text("\r\n".join([head, *rows[::-1]]))
+    assert Run(tmp_path).history() == Run(FIXTURE).history()
+    (tmp_path / "history.csv").write_text("\n".join([head, rows[1]]))
+    with pytest.raises(UserError, match=r"history\.csv was changed"):
+        Run(tmp_path).history()
+
+
+@pytest.mark.parametrize("part", ["config", "data", "facts", "versions"])
+def test_a_record_that_lacks_a_part_is_named(part, tmp_path):
+    record = shutil.copytree(FIXTURE, tmp_path / "run") / "config.json"
+    record.write_text(json.dumps({name: x for name, x in json.loads(record.read_text()).items() if name != part}))
+
+    with pytest.raises(SystemExit, match=rf"config\.json .* damaged.*{part}"):
+        cli.main(["report", str(record.parent)])
+
+
+def test_a_full_disk_names_the_file_and_keeps_the_run(digits, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    history = train(CONFIG, digits, tmp_path, 1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"No space left.*checkpoint\.npz"):
+        patch.setattr("os.fsync", full)
+        cli.main(["train", *OPTIONS, "--out", str(tmp_path)])
+
+    assert train(CONFIG, digits, tmp_path, 1) == history
 
 
 def test_a_diverged_run_ends(digits, tmp_path):

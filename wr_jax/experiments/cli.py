@@ -27,7 +27,7 @@ def demo(out: Path = Path("runs/demo")) -> None:
 
 
 def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="")], epochs: int = 80) -> None:
-    """Train the paper's network. The defaults are the paper's settings, with no regulariser.
+    """Train the paper's network. The defaults are the paper's settings. For resets, start with --reset auto.
 
     Args:
         out: The run's folder. The same command resumes it.
@@ -35,11 +35,15 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     """
     from wr_jax.experiments.data import load
     from wr_jax.experiments.progress import summary, train_with_progress
+    from wr_jax.experiments.store import Run, fingerprints_in
 
     require(epochs >= 1, "epochs", epochs, "at least 1")
     require(not (out / "trials.json").exists(), "out", out, "a folder that does not hold a search")
-    data.refuse_inside(out)
-    dataset = load(data)
+    config = config.for_run(epochs)
+    if not Run(out).exists():
+        config.refuse_idle(epochs)
+    data.check_paths(out)
+    dataset = load(data, fingerprints_in(out))
     console.print(dataset.summary())
     history = train_with_progress(config, dataset, out, epochs, print_epochs=True)
     console.print(f"{summary(history)}\nSaved {out / 'history.csv'}")
@@ -72,7 +76,7 @@ def reproduce(
     """
     from wr_jax.experiments.reproduce import reproduce
 
-    data.refuse_inside(out)
+    data.check_paths(out)
     base = Config(learning_rate=learning_rate, batch_size=batch_size)
     reproduce(experiment, data, base, out, epochs=epochs, seeds=seeds, rows=rows, shard=shard, give_up=give_up)
 
@@ -97,15 +101,30 @@ def search(
     """
     from wr_jax.experiments.search import search
 
-    data.refuse_inside(out)
+    data.check_paths(out)
     search(data, training, out, layers=layers, epochs=epochs, trials=trials, rematches=rematches)
+
+
+def predict(run: tyro.conf.Positional[Path], images: tyro.conf.Positional[tuple[Path, ...]]) -> None:
+    """Classify image files with a trained run. Prints each one's path, likeliest class and its probability.
+
+    Args:
+        run: The --out of `train`. Its best weights are used if it had a validation split, and else its last.
+        images: The files.
+    """
+    from wr_jax.experiments.predict import classify
+
+    if not images:
+        raise UserError("Name at least one image after the run's folder.")
+    for path, (name, probability) in zip(images, classify(run, images), strict=True):
+        console.print(f"{path}  {name}  {probability:.3f}")
 
 
 def report(folder: tyro.conf.Positional[Path]) -> None:
     """Write an HTML page, Markdown and CSV tables, and figures for the runs in a folder.
 
     Args:
-        folder: The --out of `reproduce`, `train` or `demo`, or a folder of runs.
+        folder: The --out of `reproduce`, `train`, `search` or `demo`, or a folder of runs.
     """
     from wr_jax.experiments.report import write_report
 
@@ -114,7 +133,7 @@ def report(folder: tyro.conf.Positional[Path]) -> None:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs one subcommand."""
-    commands = {"demo": demo, "train": train, "reproduce": reproduce, "search": search, "report": report}
+    commands = {command.__name__: command for command in (demo, train, predict, reproduce, search, report)}
     try:
         tyro.extras.subcommand_cli_from_dict(commands, prog="wr-jax", description="Weights Reset in JAX.", args=args)
     except (UserError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +12,12 @@ Paper = Literal["cifar100", "caltech101", "imagenette"]
 LARGE_SIZE = (300, 200)
 PAPER_SIZES = {"cifar100": (32, 32), "caltech101": LARGE_SIZE, "imagenette": LARGE_SIZE}
 LAYERS: tuple[str, ...] = ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "dense", "dense_1")
+AUTO_RATES = ("dense=1.0", "dense_1=1.0")
 
 Method = Literal[
     "weights_reset", "shrink_and_perturb", "knowledge_evolution", "selective_reinit", "redo", "continual_backprop"
 ]
-_BY_RATE = ("reset", "every", "stop_epoch", "fade_epoch")
+_BY_RATE = ("reset", "every", "stop_epoch", "fade_epoch", "fade_over")
 _OPTIONS = {
     "weights_reset": _BY_RATE,
     "shrink_and_perturb": (*_BY_RATE, "shrink", "perturb"),
@@ -35,8 +36,9 @@ class DataConfig:
     """digits; cifar100, caltech101 or imagenette (with the extra `tfds`); or a folder of class folders."""
     paper: Paper | None = None
     """Says that the folder is this data set: sets its image size, its split and the figures to compare with."""
-    image_size: tuple[int, int] | None = None
-    """Height and width. By default the images' own, if most share one of at most 60,000 pixels; else 300 200."""
+    image_size: tuple[int, ...] | None = None
+    """Height and width, or one number for both. By default the images' own, if most share one of at most 60,000
+    pixels; else 300 200."""
     test_share: float | None = None
     """For a folder that is not split: the share of each class to test on. 0.2 by default."""
     train_per_class: int | None = None
@@ -50,11 +52,13 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         size, share, count = self.image_size, self.test_share, self.train_per_class
+        require(size is None or len(size) in (1, 2), "image_size", size, "one number, or a height and a width")
         require(size is None or 1 <= min(size) <= max(size) <= 1024, "image_size", size, "from 1 to 1024 a side")
         require(share is None or 0 < share < 1, "test_share", share, "between 0 and 1")
         require(count is None or count >= 1, "train_per_class", count, "at least 1")
         require(0 <= self.split_seed < 2**31, "split_seed", self.split_seed, "from 0 to 2**31 - 1")
         require(0 <= self.label_noise <= 1, "label_noise", self.label_noise, "from 0 to 1")
+        object.__setattr__(self, "image_size", size and (size[0], size[-1]))
         if len(self.split_options) > 1:
             raise UserError(f"{' and '.join(self.split_options)} each choose the split. Give one of them.")
         if self.paper and self.data in (*PAPER_SIZES, "digits") and self.paper != self.data:
@@ -66,10 +70,17 @@ class DataConfig:
         names = ("test_share", "train_per_class", "train_list")
         return [flag(name) for name in names if getattr(self, name) is not None]
 
-    def refuse_inside(self, out: Path) -> None:
-        """Results inside the data would be read as a class the next time."""
-        if self.data not in (*PAPER_SIZES, "digits") and out.resolve().is_relative_to(Path(self.data).resolve()):
-            raise UserError(f"--out {out} is inside --data {self.data}. Choose a folder outside it.")
+    def check_paths(self, out: Path) -> None:
+        """Refuses a name that is also a folder of images, and results inside the data, which would become a class."""
+        folder = Path(self.data).expanduser()
+        if self.data not in (*PAPER_SIZES, "digits"):
+            if out.resolve().is_relative_to(folder.resolve()):
+                raise UserError(f"--out {out} is inside --data {self.data}. Choose a folder outside it.")
+        elif any(folder.glob("*/*")) and not any(folder.rglob("config.json")):  # An --out may have that name.
+            raise UserError(
+                f"--data {self.data} names both a data set and a folder here. For the folder, write ./{self.data}. "
+                "For the data set, run the command from another folder."
+            )
 
     @property
     def published_as(self) -> str | None:
@@ -103,10 +114,11 @@ class Training:
     bfloat16: bool = False
     """Run the convolutions in bfloat16, which is faster on recent hardware. The weights stay float32."""
     patience: int | None = None
-    """Stop after this many epochs with no new lowest validation loss. `train` keeps the best weights. `search`
-    counts from the last reset too, and takes 15 by default."""
+    """Stop after this many epochs with no new lowest validation loss, but not while the rates still fade. `train`
+    keeps the best weights. `search` counts from the last reset too, and takes 15 by default."""
     validation_share: float = 0.1
-    """For --patience and `search`: the share of each training class held out, unless there is `test` and `val`."""
+    """For --reset auto, --patience and `search`: the share of each training class held out, unless there is
+    `test` and `val`."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in dataclasses.fields(Training)):
@@ -127,13 +139,17 @@ class Resets:
     """What to reset, how and when."""
 
     reset: tuple[str, ...] = ()
-    """Layers and their rates, such as: dense=1.0 dense_1=1.0. The others are conv2d and conv2d_1 to conv2d_3."""
+    """auto needs no tuning: the dense layers' rates fade over the run, and the best weights by validation loss are
+    kept. Or layers and their rates, such as the paper's: dense=1.0 dense_1=1.0. The others are conv2d and conv2d_1 to
+    conv2d_3."""
     every: int = 1
     """Epochs from one reset to the next."""
     stop_epoch: int | None = None
     """No resets once this many epochs are complete."""
     fade_epoch: int | None = None
     """Once this many epochs are complete, the rates fall in a line, to 0 at --stop-epoch."""
+    fade_over: int | None = None
+    """The rates fade from the start, as those of --reset auto do in a run of this many epochs."""
     restart: bool = False
     """Replaced weights also lose their optimizer history."""
     method: Method = "weights_reset"
@@ -152,6 +168,10 @@ class Resets:
         require(1 <= self.every < 2**31, "every", self.every, "at least 1")
         require(stop is None or 0 <= stop < 2**31, "stop_epoch", stop, "from 0 to 2**31 - 1")
         require(fade is None or 0 <= fade < (stop or 0), "fade_epoch", fade, "at least 0, with a later --stop-epoch")
+        require(self.fade_over is None or 2 <= self.fade_over < 2**31, "fade_over", self.fade_over, "at least 2")
+        if fade is not None and (self.fade_over or self.is_auto):
+            raise UserError("--reset auto and --fade-over have their own fade, so they take no --fade-epoch.")
+        require(not self.is_auto or self.method == "weights_reset", "reset", "auto", f"rates, for {self.method}")
         require(0 <= (self.shrink or 0) <= 1, "shrink", self.shrink, "from 0 to 1")
         require(0 <= (self.perturb or 0) < math.inf, "perturb", self.perturb, "at least 0, and finite")
         require(0 <= self.tau < 1, "tau", self.tau, "at least 0 and under 1")
@@ -166,10 +186,17 @@ class Resets:
             cause = f"--method {self.method}" if "method" in given else flag(given[0])
             raise UserError(f"{cause} needs {' and '.join(map(flag, needs))}.")
 
+        if self.is_auto:
+            return
         # One spelling for one configuration. With every rate at 0, the other options do nothing.
         object.__setattr__(self, "reset", tuple(f"{k}={v}" for k, v in sorted(self.rates.items()) if v))
         for name in given if "reset" in given and not self.reset else ():
             object.__setattr__(self, name, getattr(Resets, name))
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether `Config.for_run` has yet to choose the resets."""
+        return self.reset == ("auto",)
 
     @property
     def in_optimizer(self) -> bool:
@@ -185,7 +212,7 @@ class Resets:
             try:
                 rate = float(text)
             except ValueError:
-                raise UserError(f"--reset takes LAYER=RATE, such as dense=1.0, not {item!r}.") from None
+                raise UserError(f"--reset takes auto alone, or LAYER=RATE such as dense=1.0, not {item!r}.") from None
             require(layer in LAYERS, "reset", item, f"a rate for one of {', '.join(LAYERS)}")
             require(0 <= rate <= 1, "reset", item, "a rate from 0 to 1")
             require(layer not in rates, "reset", " ".join(self.reset), f"one rate for {layer}")
@@ -200,8 +227,41 @@ class Config(Training, Resets):
     def __post_init__(self) -> None:
         Training.__post_init__(self)
         Resets.__post_init__(self)
-        if not self.patience and self.validation_share != Config.validation_share:
-            raise UserError("--validation-share is for early stopping, so it needs --patience.")
+        if not (self.patience or self.is_auto) and self.validation_share != Config.validation_share:
+            raise UserError("--validation-share is for early stopping, so it needs --patience or --reset auto.")
+
+    def for_run(self, epochs: int) -> "Config":
+        """With `auto` written out for a run of this length."""
+        if not self.is_auto:
+            return self
+        require(epochs >= 2, "epochs", epochs, "at least 2 for --reset auto")
+        over, patience = self.fade_over or epochs, self.patience or self.fade_over or epochs
+        return dataclasses.replace(self, reset=AUTO_RATES, fade_over=over, patience=patience)
+
+    def refuse_idle(self, epochs: int) -> None:
+        """Raises if the run could end, or its resets stop, before the first reset."""
+        if "every" not in _OPTIONS[self.method] or not (self.reset or self.in_optimizer):
+            return
+        ends = {
+            "epochs": max(epochs, 2),  # One epoch is a trial, to be continued.
+            "stop_epoch": self.stop_epoch,
+            "fade_over": self.fade_over and 0.9 * self.fade_over,
+            "patience": self.patience + 1 if self.patience and not self.fade_over else None,
+        }
+        for name, end in ends.items():
+            if end is not None and end <= self.every:
+                raise UserError(
+                    f"The first reset is due after epoch {self.every}, which is too late for {flag(name)} "
+                    f"{getattr(self, name, epochs)}. Raise that{', or lower --every' * (self.every > 1)}."
+                )
+
+
+def options_of(config: Any) -> Iterator[str]:
+    """The words of a command line that give `config`."""
+    for field in dataclasses.fields(config):
+        if (value := getattr(config, field.name)) != field.default:
+            yield flag(field.name)
+            yield from () if value is True else map(str, value if isinstance(value, tuple) else [value])
 
 
 def from_json(kind: Any, fields: Mapping[str, Any]) -> Any:

@@ -38,9 +38,12 @@ def to_csv(history: History) -> str:
 
 
 def from_csv(text: str) -> History:
-    """The inverse of `to_csv`."""
+    """The inverse of `to_csv`, even if a spreadsheet has sorted the rows."""
     rows = csv.DictReader(io.StringIO(text))
     history = [{name: float(cell) for name, cell in row.items()} | {"epoch": int(row["epoch"])} for row in rows]
-    if not history or not {"train_loss", "test_loss", "test_accuracy"} <= set(history[0]):
+    history.sort(key=lambda row: row["epoch"])
+    if not history or not {"train_loss", "test_loss", "train_accuracy", "test_accuracy"} <= set(history[0]):
         raise ValueError("rows or columns are missing")
+    if [row["epoch"] for row in history] != list(range(1, len(history) + 1)):
+        raise ValueError("epochs are missing or repeated")
     return history

@@ -15,7 +15,7 @@ from wr_jax.experiments.progress import summary, train_with_progress
 from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS
 from wr_jax.experiments.report import write_report
 from wr_jax.experiments.snapshots import analyse, snapshots_for
-from wr_jax.experiments.store import FORMAT, Run, RunBusy
+from wr_jax.experiments.store import FORMAT, Run, RunBusy, fingerprints_in
 from wr_jax.experiments.study import Study, read_studies
 from wr_jax.experiments.train import facts_of
 from wr_jax.files import write_json
@@ -54,7 +54,7 @@ def reproduce(
     part, parts = map(int, shard.split("/")) if re.fullmatch(r"\d+/\d+", shard) else (0, 0)
     require(1 <= part <= parts, "shard", shard, "K/N, with K from 1 to N")
 
-    dataset = load(data)
+    dataset = load(data, fingerprints_in(out))
     console.print(dataset.summary())
     facts = facts_of(dataset)
     if any((old.base, old.facts.fingerprint) != (base, facts.fingerprint) for old in read_studies(out).values()):

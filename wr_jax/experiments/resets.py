@@ -60,6 +60,8 @@ def _transformation(config: Config, units: Callable[[], wr.Units], key: jax.Arra
 
 
 def _rates(config: Config) -> dict[str, Any]:
+    if config.fade_over:
+        return {layer: wr.fading_rate(config.fade_over, rate) for layer, rate in config.rates.items()}
     if config.fade_epoch is None or config.stop_epoch is None:
         return config.rates
     length = config.stop_epoch - config.fade_epoch

@@ -4,18 +4,17 @@ import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training
+from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, options_of
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import load
 from wr_jax.experiments.epochs import first_state, next_state
-from wr_jax.experiments.errors import UserError, flag, require
+from wr_jax.experiments.errors import UserError, require
 from wr_jax.experiments.model import make_network
+from wr_jax.experiments.outputs import write_figure
 from wr_jax.experiments.steps import evaluate
-from wr_jax.experiments.store import Run
+from wr_jax.experiments.store import Run, fingerprints_in
 from wr_jax.experiments.train import facts_of
-from wr_jax.files import atomic
 from wr_jax.plots import plot_search
 from wr_jax.search import PATIENCE, SearchFileError, Setting, find_setting
 
@@ -32,7 +31,7 @@ def search(
     require(rematches >= 0, "rematches", rematches, "at least 0")
     patience = training.patience or PATIENCE
     base = Config(**vars(dataclasses.replace(training, patience=patience)))
-    dataset = load(data)
+    dataset = load(data, fingerprints_in(out))
     held = dataset.with_validation(base.validation_share)
     train_split, validation = held.train, held.validation
     console.print(f"{dataset.summary()}\nSettings are scored on {len(validation):,} validation images.")
@@ -64,27 +63,19 @@ def search(
             )
         except SearchFileError as error:
             raise UserError(str(error)) from None
-        with atomic(out / "curves.png") as file:
-            plot_search(result).savefig(file, dpi=110)
 
     console.print(f"\n{result}")
     if result.best.epoch:
         plain = dataclasses.replace(base, patience=None, validation_share=Config.validation_share)
-        options = [*_options(data), *_options(_configured(plain, result.best.setting))]
+        options = [*options_of(data), *options_of(_configured(plain, result.best.setting))]
         folder = f"{out.resolve()}-trial{result.trials.index(result.best)}"
         command = ["wr-jax", "train", *options, "--epochs", str(result.best.epoch), "--out", folder]
         console.print(f"\nTo train on all the training images, and test:\n\n    {shlex.join(command)}")
+    write_figure(out / "curves.png", plot_search(result))
     console.print(f"\nSaved {out / 'curves.png'}")
 
 
 def _configured(base: Config, setting: Setting) -> Config:
-    reset = tuple(f"{layer}={rate}" for layer, rate in setting.rates.items())
-    return dataclasses.replace(base, reset=reset, every=setting.every, stop_epoch=setting.stop_epoch)
-
-
-def _options(config: Any) -> Iterator[str]:
-    """The words of a command line that give `config`."""
-    for field in dataclasses.fields(config):
-        if (value := getattr(config, field.name)) != field.default:
-            yield flag(field.name)
-            yield from () if value is True else map(str, value if isinstance(value, tuple) else [value])
+    reset = tuple(f"{layer}={rate}" for layer, rate in setting.starts.items())
+    timing = {"every": setting.every, "stop_epoch": setting.stop_epoch, "fade_over": setting.fade_over}
+    return dataclasses.replace(base, reset=reset, **timing)

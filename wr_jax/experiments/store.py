@@ -59,20 +59,29 @@ class Run:
     @property
     def config(self) -> Config:
         """How the run trains."""
-        fields = self.record["config"]
-        if "method" not in fields and not fields["reset"]:
-            fields = fields | {"every": 1, "stop_epoch": None}  # Release 0.1.0 stored these even with all rates at 0.
-        return from_json(Config, fields)
+        with refusing_damage(self.folder / "config.json"):
+            fields = self.record["config"]
+            if "method" not in fields and not fields["reset"]:
+                fields = fields | {"every": 1, "stop_epoch": None}  # Release 0.1.0 stored these with no rates too.
+            return from_json(Config, fields)
 
     @property
     def data(self) -> DataConfig:
         """How its data was asked for."""
-        return from_json(DataConfig, self.record["data"])
+        with refusing_damage(self.folder / "config.json"):
+            return from_json(DataConfig, self.record["data"])
 
     @property
     def facts(self) -> DataFacts:
         """What that data was."""
-        return from_json(DataFacts, self.record["facts"])
+        with refusing_damage(self.folder / "config.json"):
+            return from_json(DataFacts, self.record["facts"])
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of the software and the device that began the run."""
+        with refusing_damage(self.folder / "config.json"):
+            return dict(self.record["versions"])
 
     @contextlib.contextmanager
     def writing(self, config: Config, data: DataConfig, facts: DataFacts) -> Iterator[None]:
@@ -131,15 +140,26 @@ class Run:
 
     def restore(self, like: Any) -> tuple[Any, History]:
         """The checkpoint's arrays at the paths of `like`, and its history."""
+        with self._checkpoint() as saved:
+
+            def load(like: Any) -> Any:
+                return jax.tree.structure(like).unflatten(saved[name] for name in _by_path(like))
+
+            is_old = any(name.endswith("/watch/pending") for name in saved.files)  # Of release 0.1 or 0.2.
+            return wr.upgrade_state(load, like) if is_old else load(like), from_csv(saved["history"].item())
+
+    def check_checkpoint(self) -> None:
+        """Raises unless every array in the checkpoint is whole."""
+        with self._checkpoint() as saved:
+            if damaged := saved.zip.testzip():
+                raise ValueError(f"{damaged} has changed")
+
+    @contextlib.contextmanager
+    def _checkpoint(self) -> Iterator[Any]:
         path = self.folder / "checkpoint.npz"
         try:
             with path.open("rb") as file, np.load(file) as saved:
-
-                def load(like: Any) -> Any:
-                    return jax.tree.structure(like).unflatten(saved[name] for name in _by_path(like))
-
-                is_old = any(name.endswith("/watch/pending") for name in saved.files)  # Of release 0.1 or 0.2.
-                return wr.upgrade_state(load, like) if is_old else load(like), from_csv(saved["history"].item())
+                yield saved
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is missing or damaged ({error}). Restore it, or choose another --out.") from None
 
@@ -148,13 +168,26 @@ class Run:
         return self.folder / "snapshots" / f"{epoch}.npy"
 
 
+def fingerprints_in(out: Path) -> set[str]:
+    """Those of the data that the run or the experiments in `out` began with."""
+    records = [*out.glob("config.json"), *out.glob("runs/*/seed*/config.json")]
+    return {Run(path.parent).facts.fingerprint for path in records}
+
+
+@contextlib.contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """Names the file if its contents cannot be read as we wrote them."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} was not written by wr-jax, or is damaged ({error!r}).") from None
+
+
 def read_versioned(path: Path) -> dict[str, Any]:
     """A JSON record of ours, in a format that this release knows."""
-    try:
+    with refusing_damage(path):
         record = json.loads(path.read_bytes())
         version = record["format"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} was not written by wr-jax, or is damaged.") from None
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, and this wr-jax reads format {FORMAT}. Upgrade wr-jax.")
     return record

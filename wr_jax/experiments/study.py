@@ -6,7 +6,7 @@ from pathlib import Path
 from wr_jax.experiments.config import PAPER_SIZES, Config, DataConfig, from_json
 from wr_jax.experiments.history import History, diverged, stalled
 from wr_jax.experiments.protocol import EXPERIMENTS, SIZES
-from wr_jax.experiments.store import FORMAT, DataFacts, Run, read_versioned
+from wr_jax.experiments.store import FORMAT, DataFacts, Run, read_versioned, refusing_damage
 from wr_jax.files import write_json
 
 
@@ -91,7 +91,8 @@ def read_studies(folder: Path) -> dict[str, Study]:
         if (path := folder / "studies" / f"{name}.json").exists():
             record = read_versioned(path)
             kinds = {"base": Config, "data": DataConfig, "facts": DataFacts}
-            parts = {key: from_json(kind, record[key]) for key, kind in kinds.items()}
-            asked = record["epochs"], tuple(record["seeds"])
+            with refusing_damage(path):
+                parts = {key: from_json(kind, record[key]) for key, kind in kinds.items()}
+                asked = record["epochs"], tuple(record["seeds"])
             studies[name] = Study(folder, name, *asked, **parts, give_up=record.get("give_up"))
     return studies

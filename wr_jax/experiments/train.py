@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+import wr_jax as wr
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.epochs import first_state, next_state, refuse_untrainable
@@ -39,8 +40,9 @@ def train(
     """
 
     def is_finished(history: History) -> bool:
-        stopped = diverged(history) or stalled(history, "validation_loss", config.patience) or enough(history)
-        return len(history) >= epochs or stopped
+        is_fading = config.fade_over and len(history) < wr.fading_rate(config.fade_over).stop_epoch
+        stops_early = stalled(history, "validation_loss", config.patience) and not is_fading
+        return len(history) >= epochs or diverged(history) or stops_early or enough(history)
 
     run, facts = Run(folder), facts_of(data)
     data = data.with_validation(config.validation_share) if config.patience else data
@@ -48,6 +50,8 @@ def train(
     with run.writing(config, data.config, facts):
         history = run.history()
         if is_finished(history):
+            if run.has_checkpoint():  # A finished run may be kept without its weights.
+                run.check_checkpoint()
             return history
         network = make_network(config, len(data.classes))
         state = first_state(config, network, data.train)
@@ -74,9 +78,10 @@ def train(
 
 
 def load_model(folder: str | Path) -> tuple[Network, Any]:
-    """A run's network and its variables: the best by validation loss if it stopped early, else the last.
+    """A run's network and its variables: the best by validation loss if it had that split, else the last.
 
     `network.apply(variables, images)` gives logits for uint8 images, in the order of `Run(folder).facts.classes`.
+    `wr_jax.experiments.predict.load_images` prepares image files for it.
     """
     run = Run(folder)
     network = make_network(run.config, len(run.facts.classes))

@@ -26,10 +26,13 @@ def find_setting(
     rematches: int = 3,
     seed: int = 0,
     patience: int = PATIENCE,
+    fades: bool = True,
     file: str | Path | None = None,
     on_trial: Callable[[Trial], None] = lambda trial: None,
 ) -> Result:
-    """Finds the layers, rates, period and `stop_epoch` with the lowest validation loss. No resets is tried first.
+    """Finds the layers, rates, fade, period and `stop_epoch` with the lowest validation loss.
+
+    No resets is tried first, and then `wr.fading_rate` on the last two layers.
 
     Args:
         train: `train(setting, epochs, seed)` trains a new model, and returns or yields its validation loss after
@@ -42,14 +45,16 @@ def find_setting(
         seed: Of the choice of settings, and of the trials. The rematches take the next seeds.
         patience: If `train` yields, a trial ends this many epochs after its last reset and its lowest loss. It is
             never cut for being behind another. If your learning rate falls late, pass `epochs`.
+        fades: Whether to try rates that fade. Those are schedules, which `wr.reset_if_due` and `wr.weights_reset`
+            take. If `train` needs plain numbers, pass False.
         file: Keeps each finished trial, so that the same call resumes. Use a new file for a new model or data.
         on_trial: Receives each new trial.
 
     Examples:
         >>> def train(setting, epochs, seed):
-        ...     return [2 - setting.rates.get("head", 0)] * epochs
+        ...     return [2 - setting.starts.get("head", 0)] * epochs
         >>> find_setting(train, ["head"], epochs=10, trials=3).best.setting
-        Setting(rates={'head': 1.0}, every=1, stop_epoch=8)
+        Setting(rates={'head': wr.fading_rate(10, 1.0)}, every=1, stop_epoch=9)
     """
     names = list(layers)
     if isinstance(layers, str | set | frozenset) or not names or not all(isinstance(name, str) for name in names):
@@ -77,7 +82,7 @@ def find_setting(
         return done[-1]
 
     tried = [trial for trial in done if trial.seed == seed]
-    while len(tried) < trials and (setting := propose(names, epochs, tried, seed)) is not None:
+    while len(tried) < trials and (setting := propose(names, epochs, tried, seed, fades)) is not None:
         tried.append(run(setting, seed))
     leader = Result(tuple(tried)).best.setting
     seeds = range(seed + 1, seed + 1 + rematches) if leader.rates else ()

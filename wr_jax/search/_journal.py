@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from wr_jax._timing import FadingRate
 from wr_jax.files import write_json
-from wr_jax.search._result import Setting, Trial
+from wr_jax.search._result import Result, Setting, Trial
 
 _FORMAT = 1
 
@@ -29,18 +30,40 @@ def read_trials(file: Path, arguments: Mapping[str, Any]) -> list[Trial]:
         if changes and record["trials"]:
             raise SearchFileError(f"{file} holds another search: {'; '.join(changes)}. Choose another place.")
         return [
-            Trial(Setting(**t["setting"]), t["seed"], tuple(math.nan if x is None else float(x) for x in t["losses"]))
+            Trial(
+                _from_json(**t["setting"]), t["seed"], tuple(math.nan if x is None else float(x) for x in t["losses"])
+            )
             for t in record["trials"]
         ]
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
         raise SearchFileError(f"{file} was not written by a search, or is damaged. Choose another place.") from None
+
+
+def load_result(file: str | Path) -> Result:
+    """What the search that wrote `file` has found so far, with the rematches that its leader has finished."""
+    if not Path(file).exists():
+        raise SearchFileError(f"{file} does not exist.")
+    done = read_trials(Path(file), {})
+    trials = tuple(trial for trial in done if trial.seed == done[0].seed)
+    leader, later = trials and Result(trials).best.setting, done[1:]
+    plain = {trial.seed: trial for trial in later if not trial.setting.rates}
+    rivals = [trial for trial in later if trial.setting == leader and trial.setting.rates and trial.seed in plain]
+    return Result(trials, tuple((plain[rival.seed], rival) for rival in rivals))
 
 
 def write_trials(file: Path, arguments: Mapping[str, Any], trials: Sequence[Trial]) -> None:
     """Replaces the file, atomically."""
     rows = [
         trial._asdict()
-        | {"setting": trial.setting._asdict(), "losses": [x if math.isfinite(x) else None for x in trial.losses]}
+        | {"setting": _to_json(trial.setting), "losses": [x if math.isfinite(x) else None for x in trial.losses]}
         for trial in trials
     ]
     write_json(file, {"format": _FORMAT, "search": arguments, "trials": rows})
+
+
+def _to_json(setting: Setting) -> dict[str, Any]:
+    return setting._asdict() | {"rates": setting.starts} | ({"fade_over": over} if (over := setting.fade_over) else {})
+
+
+def _from_json(rates: dict[str, float], every: int, stop_epoch: int | None, fade_over: int | None = None) -> Setting:
+    return Setting({x: FadingRate(fade_over, r) if fade_over else r for x, r in rates.items()}, every, stop_epoch)

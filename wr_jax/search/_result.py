@@ -5,16 +5,31 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from wr_jax._timing import FadingRate
+
 
 class Setting(NamedTuple):
-    """The arguments of `wr.weights_reset` or `wr.reset_if_due` that a search chooses. No `rates` is no resets."""
+    """The arguments of `wr.weights_reset` or `wr.reset_if_due` that a search chooses. No `rates` is no resets.
 
-    rates: Mapping[str, float]
+    The rates are either all numbers, or all schedules from `wr.fading_rate`.
+    """
+
+    rates: Mapping[str, float | FadingRate]
     every: int = 1
     stop_epoch: int | None = None
 
+    @property
+    def starts(self) -> dict[str, float]:
+        """Each layer's rate before any fade."""
+        return {layer: rate.start if isinstance(rate, FadingRate) else rate for layer, rate in self.rates.items()}
+
+    @property
+    def fade_over(self) -> int | None:
+        """The `epochs` of the fading rates, if they fade."""
+        return next((rate.epochs for rate in self.rates.values() if isinstance(rate, FadingRate)), None)
+
     def __str__(self) -> str:
-        rates = " ".join(f"{layer}={rate}" for layer, rate in self.rates.items())
+        rates = " ".join(f"{layer}={rate}" for layer, rate in self.starts.items()) + ", fading" * bool(self.fade_over)
         return f"{rates}, every {self.every}, stop_epoch {self.stop_epoch}" if rates else "no resets"
 
 

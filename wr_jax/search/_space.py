@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
+from wr_jax._timing import FadingRate
 from wr_jax.search._result import Setting, Trial
 
-_TENTHS = 10
+_RATES = (0.0, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 1.0)  # About even on a log scale.
 _ATTEMPTS = 100  # A sampler that repeats itself this often has no new setting left.
 
 
-def propose(layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: int) -> Setting | None:
+def propose(layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: int, fades: bool) -> Setting | None:
     """A setting that `trials` lacks. It depends only on the arguments, so a resumed search goes the same way."""
     tried = [trial.setting for trial in trials]
-    if opening := next((setting for setting in _openings(layers, epochs) if setting not in tried), None):
-        return opening
+    for opening in _openings(layers, epochs):
+        if opening not in tried and (fades or not opening.fade_over):
+            return opening
     space = _space(layers, epochs)
     study = _study(int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0]))
     for trial in trials[1:]:
@@ -27,16 +29,21 @@ def propose(layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: i
     for _ in range(_ATTEMPTS):
         asked = study.ask(space)
         point = asked.params
-        rates = {layer: point[f"rate {layer}"] / _TENTHS for layer in layers[-point["depth"] :]}
-        if (setting := _setting(rates, point["every"], point["stop_epoch"])) not in tried:
+        rates = {layer: _RATES[point[f"rate {layer}"]] for layer in layers[-point["depth"] :]}
+        fade_over = epochs if fades and point["fades"] else None
+        if (setting := _setting(rates, point["every"], point["stop_epoch"], fade_over)) not in tried:
             return setting
         study.tell(asked, trials[tried.index(setting)].loss)
     return None
 
 
 def _openings(layers: Sequence[str], epochs: int) -> Iterator[Setting]:
-    """No resets; then the paper's setting with time to settle at the end, more gently, and more rarely."""
+    """No resets; the fading rate, alone and with a little on earlier layers; then three forms of the paper's."""
     yield Setting({})
+    last = dict.fromkeys(layers[-2:], 1.0)
+    yield _setting(last, 1, epochs, epochs)
+    earlier = reversed(list(zip(layers[-3::-1], (0.04, 0.02, 0.01), strict=False)))
+    yield _setting(dict(earlier) | last, 1, epochs, epochs)
     stop_epoch = max(2, round(0.85 * epochs))
     for rate, every in ((1.0, 1), (0.3, 1), (1.0, _longest_period(epochs // 2))):
         yield _setting(dict.fromkeys(layers[-2:], rate), every, stop_epoch)
@@ -48,7 +55,8 @@ def _space(layers: Sequence[str], epochs: int) -> dict[str, BaseDistribution]:
         "depth": IntDistribution(1, len(layers), log=True),
         "every": IntDistribution(1, _longest_period(epochs), log=True),
         "stop_epoch": IntDistribution(2, epochs),
-        **{f"rate {layer}": IntDistribution(0, _TENTHS) for layer in layers},
+        "fades": CategoricalDistribution([False, True]),
+        **{f"rate {layer}": IntDistribution(0, len(_RATES) - 1) for layer in layers},
     }
 
 
@@ -56,17 +64,18 @@ def _longest_period(epochs: int) -> int:
     return max(1, epochs // 3)
 
 
-def _setting(rates: dict[str, float], every: int, stop_epoch: int) -> Setting:
+def _setting(starts: dict[str, float], every: int, stop_epoch: int, fade_over: int | None = None) -> Setting:
     """One spelling for each behaviour: no rates of 0, and `stop_epoch` just after the last reset."""
-    rates = {layer: rate for layer, rate in rates.items() if rate}
-    last = (stop_epoch - 1) // every * every
+    rates = {layer: FadingRate(fade_over, rate) if fade_over else rate for layer, rate in starts.items() if rate}
+    last = (min(stop_epoch, FadingRate(fade_over, 1.0).stop_epoch if fade_over else stop_epoch) - 1) // every * every
     return Setting(rates, every, last + 1) if rates and last else Setting({})
 
 
 def _point(layers: Sequence[str], setting: Setting) -> dict[str, Any]:
     reset = layers[min(map(layers.index, setting.rates)) :]
-    rates = {f"rate {layer}": round(setting.rates.get(layer, 0) * _TENTHS) for layer in reset}
-    return {"depth": len(reset), "every": setting.every, "stop_epoch": setting.stop_epoch, **rates}
+    rates = {f"rate {x}": int(np.abs(np.subtract(_RATES, setting.starts.get(x, 0))).argmin()) for x in reset}
+    timing = {"every": setting.every, "stop_epoch": setting.stop_epoch, "fades": bool(setting.fade_over)}
+    return {"depth": len(reset), **timing, **rates}
 
 
 def _study(seed: int) -> optuna.Study:

@@ -1,8 +1,8 @@
 """Decoded images on disk, so that memory does not grow with the data set."""
 
+import contextlib
 import hashlib
 import json
-import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,30 +24,32 @@ class Decoded(NamedTuple):
 
 
 def cached(source: str, stamp: str, count: int, examples: Callable[[], Iterable[tuple[np.ndarray, int]]]) -> Decoded:
-    """Memory-maps the `count` (image, label) pairs of `source`, which it reads again only if `stamp` changed."""
+    """Memory-maps the `count` (image, label) pairs of `source`. A new `stamp` or damage rebuilds the cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = home / "wr-jax" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     index, pixels = folder / "index.json", folder / "pixels.uint8"
     with filelock.FileLock(folder / ".lock"):
-        entry = json.loads(index.read_bytes()) if index.exists() and pixels.exists() else {}
-        if entry.get("stamp") != stamp or pixels.stat().st_size != count * math.prod(entry["shape"]):
-            index.unlink(missing_ok=True)
-            remove_partials(folder)
-            digest, labels, shape = hashlib.sha256(), [], ()
-            with atomic(pixels) as file, progress_bar() as bar:
-                for image, label in bar.track(examples(), count, description="Decoding"):
-                    data, shape = image.tobytes(), image.shape
-                    file.write(data)
-                    digest.update(data)
-                    labels.append(label)
-            entry = {
-                "source": source,
-                "stamp": stamp,
-                "digest": digest.hexdigest(),
-                "shape": shape,
-                "labels": labels,
-            }
-            write_json(index, entry)
-        images = np.memmap(pixels, np.uint8, "r", shape=(len(entry["labels"]), *entry["shape"]))
-    return Decoded(images, np.array(entry["labels"], np.int32), entry["digest"])
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return _read(index, pixels, stamp, count)
+        index.unlink(missing_ok=True)
+        remove_partials(folder)
+        digest, labels, shape = hashlib.sha256(), [], ()
+        with atomic(pixels) as file, progress_bar() as bar:
+            for image, label in bar.track(examples(), count, description="Decoding"):
+                data, shape = image.tobytes(), image.shape
+                file.write(data)
+                digest.update(data)
+                labels.append(label)
+        entry = {"source": source, "stamp": stamp, "digest": digest.hexdigest(), "shape": shape, "labels": labels}
+        write_json(index, entry)
+        return _read(index, pixels, stamp, count)
+
+
+def _read(index: Path, pixels: Path, stamp: str, count: int) -> Decoded:
+    entry = json.loads(index.read_bytes())
+    with pixels.open("rb") as file:
+        if entry["stamp"] != stamp or hashlib.file_digest(file, "sha256").hexdigest() != entry["digest"]:
+            raise ValueError(f"{pixels} is out of date or damaged.")
+    images = np.memmap(pixels, np.uint8, "r", shape=(count, *entry["shape"]))
+    return Decoded(images, np.array(entry["labels"], np.int32).reshape(count), entry["digest"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from wr_jax.experiments.config import PAPER_SIZES, DataConfig
 from wr_jax.experiments.data.folder import read_folder
 from wr_jax.experiments.data.named import read_digits, read_tfds
-from wr_jax.experiments.data.source import TEST, TRAIN, VALIDATION
+from wr_jax.experiments.data.source import TEST, TRAIN, VALIDATION, Source
 from wr_jax.experiments.data.splits import hold_out
 from wr_jax.experiments.errors import UserError
 
@@ -62,13 +63,25 @@ class Dataset:
         return dataclasses.replace(self, train=self.train[~held], validation=self.train[held])
 
 
-def load(config: DataConfig) -> Dataset:
-    """Reads, checks and splits the data. Images are decoded only when the cache does not have them."""
-    size = config.image_size or PAPER_SIZES.get(config.published_as or "")
+def load(config: DataConfig, resumed: Collection[str] = ()) -> Dataset:
+    """Reads, checks and splits the data. Images are decoded only when the cache does not have them.
+
+    Args:
+        resumed: The fingerprints of runs that are to go on.
+    """
+    size: Any = config.image_size or PAPER_SIZES.get(config.published_as or "")
     if config.data in PAPER_SIZES:
-        source = read_tfds(config, size or PAPER_SIZES[config.data])
+        source = read_tfds(config, size)
     else:
         source = (read_digits if config.data == "digits" else read_folder)(config, size)
+    if source.earlier_parts is not None:
+        earlier = _split(config, source._replace(parts=source.earlier_parts))
+        if earlier.fingerprint in resumed:
+            return earlier
+    return _split(config, source)
+
+
+def _split(config: DataConfig, source: Source) -> Dataset:
     images, labels, digest = source.decoded
 
     random = np.random.RandomState([config.split_seed, 1])

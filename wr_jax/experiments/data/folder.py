@@ -1,6 +1,5 @@
 """A folder of class folders, split or not."""
 
-import concurrent.futures
 import hashlib
 import os
 from collections.abc import Iterator
@@ -29,21 +28,24 @@ def read_folder(config: DataConfig, size: images.Size | None) -> Source:
     classes, entries, skipped = read_layout(root)
     names, paths, labels, parts = zip(*entries, strict=True)
     if skipped:
-        console.print(f"Skipping {len(skipped)} files or folders that are not images of a class, such as {skipped[0]}.")
+        shown = ", ".join(sorted(skipped, key=os.path.isfile)[:3])
+        console.print(
+            f"Skipping {len(skipped)} files or folders that are hidden or not images of a class: {shown}"
+            + ", ..." * (len(skipped) > 3)
+        )
     if TEST not in parts:
         parts = np.where(choose_training(config, names, np.array(labels), classes), TRAIN, TEST)
     elif config.split_options:
         raise UserError(f"{root} is already split, so {config.split_options[0]} does not apply.")
 
     def examples() -> Iterator[tuple[np.ndarray, int]]:
-        to = size or images.usual_size(paths)
-        with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            for start in range(0, len(paths), 256):  # In blocks, so that decoding never runs far ahead.
-                block = slice(start, start + 256)
-                yield from zip(pool.map(lambda path: images.decode(path, to), paths[block]), labels[block], strict=True)
+        return zip(images.decode_all(paths, size or images.usual_size(paths)), labels, strict=True)
 
-    stamp = hashlib.sha256()
-    for path in paths:
+    stamp, first_seen = hashlib.sha256(), {}
+    for path, part in zip(paths, parts, strict=True):
         status = os.stat(path)
         stamp.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"))
+        other, its_part = first_seen.setdefault((status.st_dev, status.st_ino or path), (path, part))
+        if its_part != part:
+            raise UserError(f"{other} and {path} are one file, which would be in two splits. Remove one link to it.")
     return Source(cached(f"{root} {size}", stamp.hexdigest(), len(paths), examples), classes, np.array(parts))

@@ -12,7 +12,7 @@ from wr_jax.experiments.config import DataConfig
 from wr_jax.experiments.data.cache import Decoded, cached
 from wr_jax.experiments.data.images import Size, resize
 from wr_jax.experiments.data.source import TEST, TRAIN, Source
-from wr_jax.experiments.data.splits import choose_training
+from wr_jax.experiments.data.splits import caltech101_training, choose_training
 from wr_jax.experiments.errors import UserError
 
 # The name in TensorFlow Datasets, and the split that the paper tests on.
@@ -21,6 +21,8 @@ _TFDS = {
     "caltech101": ("caltech101", "test"),
     "imagenette": ("imagenette/320px-v2", "validation"),
 }
+# TFDS lowers the names of these folders of Caltech-101.
+_CAPITALS = {name.lower(): name for name in ("BACKGROUND_Google", "Faces", "Faces_easy", "Leopards", "Motorbikes")}
 
 
 def read_digits(config: DataConfig, size: Size | None) -> Source:
@@ -39,7 +41,7 @@ def read_digits(config: DataConfig, size: Size | None) -> Source:
 
 
 def read_tfds(config: DataConfig, size: Size) -> Source:
-    """One of the paper's data sets, which TensorFlow Datasets downloads and splits."""
+    """One of the paper's data sets, which TensorFlow Datasets downloads."""
     if config.split_options:
         raise UserError(f"{config.data} is already split, so {config.split_options[0]} does not apply.")
     try:
@@ -56,7 +58,7 @@ def read_tfds(config: DataConfig, size: Size) -> Source:
     builder: Any = tfds.builder(name)
     try:
         builder.download_and_prepare()
-    except (OSError, tfds.download.DownloadError) as error:
+    except Exception as error:  # A download, a checksum and an archive each fail in their own way.
         raise UserError(
             f"TensorFlow Datasets could not prepare {name} ({error}). If you have it as a folder of images, use "
             f"--data FOLDER --paper {config.data}."
@@ -70,4 +72,19 @@ def read_tfds(config: DataConfig, size: Size) -> Source:
     counts = [builder.info.splits[split].num_examples for split in ("train", test)]
     stamp = f"{builder.info.full_name} {counts} {(builder.data_path / 'dataset_info.json').stat().mtime}"
     decoded = cached(f"{builder.data_dir} {size}", stamp, sum(counts), examples)
-    return Source(decoded, tuple(builder.info.features["label"].names), np.repeat([TRAIN, TEST], counts))
+    classes, parts = tuple(builder.info.features["label"].names), np.repeat([TRAIN, TEST], counts)
+    if config.data != "caltech101":
+        return Source(decoded, classes, parts)
+    # TFDS chooses the training images in the order of the file system, so its split differs between machines.
+    undecoded = {"image": tfds.decode.SkipDecoding()}
+    rows = [
+        row
+        for split in ("train", test)
+        for row in tfds.as_numpy(builder.as_dataset(split, decoders=undecoded).map(_name))
+    ]
+    names = [f"{_CAPITALS.get(classes[label], classes[label])}/{file.decode()}" for label, file in rows]
+    return Source(decoded, classes, np.where(caltech101_training(names), TRAIN, TEST), parts)
+
+
+def _name(example: Any) -> Any:
+    return example["label"], example["image/file_name"]

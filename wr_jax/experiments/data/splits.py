@@ -1,5 +1,6 @@
 """Chooses the training images of a data set that is not split."""
 
+import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
@@ -21,7 +22,7 @@ def choose_training(config: DataConfig, names: Sequence[str], labels: np.ndarray
             raise UserError(f"--train-per-class is {count}, but class {name!r} has only {sizes.min()} images.")
         chosen = _stratified(labels, lambda size: count, config.split_seed)
     elif config.paper == "caltech101" and config.test_share is None:
-        chosen = _caltech101(names, labels, classes)
+        chosen = caltech101_training(names)
     else:
         chosen = ~hold_out(labels, config.test_share or 0.2, config.split_seed)
     if missing := set(range(len(classes))) - set(labels[chosen].tolist()):
@@ -49,11 +50,11 @@ def _stratified(labels: np.ndarray, count: Callable[[int], int], seed: int) -> n
     return chosen
 
 
-def _caltech101(names: Sequence[str], labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """The split of TensorFlow Datasets, which counts the stray file `tmp` among the candidates."""
+def caltech101_training(names: Sequence[str]) -> np.ndarray:
+    """The split of TensorFlow Datasets on sorted files. It counts the stray file `tmp` among the candidates."""
     random, chosen = np.random.RandomState(1234), set()
-    for label, name in enumerate(classes):
-        files = [names[row] for row in np.flatnonzero(labels == label).tolist()]
+    for name, group in itertools.groupby(sorted(names, key=lambda x: x.split("/", 1)), lambda x: x.split("/")[0]):
+        files = list(group)
         if len(files) < 30:
             raise UserError(f"Class {name!r} has {len(files)} images, so this is not Caltech-101. Drop --paper.")
         files += ["BACKGROUND_Google/tmp"] if name == "BACKGROUND_Google" else []

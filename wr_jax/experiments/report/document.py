@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from wr_jax.files import atomic, write_text
+from wr_jax.experiments.outputs import write_figure, write_output
 
 Cell = str | int | float | None
 
@@ -67,8 +67,8 @@ def write_document(folder: Path, title: str, sections: Sequence[Section]) -> Pat
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{html.escape(title)}</title><style>{_STYLE}</style>"
     )
-    write_text(folder / "report.md", "\n\n".join(markdown) + "\n")
-    write_text(folder / "index.html", "\n".join([head, *page, "</html>\n"]))
+    write_output(folder / "report.md", "\n\n".join(markdown) + "\n")
+    write_output(folder / "index.html", "\n".join([head, *page, "</html>\n"]))
     return folder / "index.html"
 
 
@@ -76,7 +76,7 @@ def _table(folder: Path, table: Table) -> tuple[str, str]:
     head, body = list(table.rows[0]), [list(row.values()) for row in table.rows]
     text = io.StringIO()
     csv.writer(text).writerows([head, *([_spreadsheet(cell) for cell in row] for row in body)])
-    write_text(folder / f"{table.name}.csv", "\ufeff" + text.getvalue())  # Excel reads UTF-8 only after a BOM.
+    write_output(folder / f"{table.name}.csv", "\ufeff" + text.getvalue())  # Excel reads UTF-8 only after a BOM.
 
     # For reading, leave out the columns that are empty.
     columns = [[name, *map(_shown, cells)] for name, *cells in zip(head, *body, strict=True) if set(cells) != {None}]
@@ -93,11 +93,8 @@ def _table(folder: Path, table: Table) -> tuple[str, str]:
 
 
 def _picture(folder: Path, picture: Picture) -> tuple[str, str]:
-    png = io.BytesIO()
-    picture.figure.savefig(png, format="png", dpi=100)
-    with atomic(folder / f"{picture.name}.png") as file:
-        file.write(png.getvalue())
-    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    png = write_figure(folder / f"{picture.name}.png", picture.figure)
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return f'<div><img alt="{picture.name}" src="{source}"></div>', f"![{picture.name}]({picture.name}.png)"
 
 

@@ -1,5 +1,6 @@
 """What the report says of each experiment, and of the runs behind them."""
 
+import shlex
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from wr_jax import analysis, plots
+from wr_jax.experiments.config import options_of
 from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.history import History, best, diverged, picked_by
 from wr_jax.experiments.protocol import EXPERIMENTS, LANDSCAPE_IMAGES, TABLE2_LAYERS, TABLE2_RATES, WIDTHS, published
 from wr_jax.experiments.report.document import Cell, Name, Picture, Section, Table
 from wr_jax.experiments.store import Run, read_versioned
 from wr_jax.experiments.study import Study
+from wr_jax.search import SearchFileError, load_result
 
 Parts = Iterator[str | Table | Picture]
 
@@ -41,25 +44,28 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
     """Every run, whatever made it, and the data that they used."""
     if not runs:
         return
-    histories = {run.folder.relative_to(folder).as_posix(): run.history() for run in runs}
-    histories = {folder.resolve().name if name == "." else name: rows for name, rows in histories.items()}
+    names = [run.folder.relative_to(folder).as_posix() for run in runs]
+    histories = {folder.resolve().name if x == "." else x: run.history() for x, run in zip(names, runs, strict=True)}
     rows: list[dict[str, Cell]] = []
-    for name, history in histories.items():
+    for (name, history), run in zip(histories.items(), runs, strict=True):
         by = picked_by(history)
         lowest = best(history, f"{by}_loss") or {}
         rows.append(
             {"run": Name(name), "epochs": len(history), "picked by": by, "best epoch": lowest.get("epoch")}
-            | {_words(column): lowest.get(column) for column in (*_LOSSES, "test_accuracy")}
-            | {"final test loss": history[-1]["test_loss"], "note": "diverged" if diverged(history) else None}
+            | {_words(column): lowest.get(column) for column in (*_LOSSES, "validation_loss", "test_accuracy")}
+            | {_words(f"final_{column}"): history[-1][column] for column in ("test_loss", "test_accuracy")}
+            | {"note": "diverged" if diverged(history) else None, "settings": _settings(run)}
         )
     parts: list[str | Table | Picture] = [Table("runs", rows)]
-    if curves:
-        parts.append(Picture("curves", plots.plot_curves(_panels({name: [h] for name, h in histories.items()}))))
+    for name, measure in (("curves", "loss"), ("accuracy", "accuracy")) if curves else ():
+        # The test split comes first, as the legend is that of the first panel.
+        columns = [f"{split}_{measure}" for split in ("test", "train", "validation")]
+        parts.append(Picture(name, plots.plot_curves(_panels({x: [h] for x, h in histories.items()}, columns))))
     yield Section("Runs", parts)
 
     parts, classes = [], []
     for facts, run in {run.facts: run for run in runs}.items():
-        versions = ", ".join(f"{name} {version}" for name, version in run.record["versions"].items())
+        versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
         height, width = facts.image_size
         parts.append(
             f"{run.data.data}: {facts.train} training and {facts.test} test images of {height} x {width}. {versions}."
@@ -68,6 +74,27 @@ def run_sections(folder: Path, runs: Sequence[Run], *, curves: bool) -> Iterator
             {"data": Name(run.data.data), "label": at, "class": Name(name)} for at, name in enumerate(facts.classes)
         ]
     yield Section("Data", [*parts, Table("classes", classes)])
+
+
+def search_section(run: Run, number: int) -> Section:
+    """The trials of the search in `run`'s folder, and its verdict."""
+    try:
+        result = load_result(run.folder / "trials.json")
+    except SearchFileError as error:
+        raise UserError(str(error)) from None
+    parts: list[str | Table | Picture] = [f"Settings: {_settings(run)}"]
+    if result.trials:
+        rows: list[dict[str, Cell]] = [
+            {"setting": str(trial.setting), "seed": trial.seed, "validation loss": trial.loss, "at epoch": trial.epoch}
+            for trial in (*result.ranked, *(trial for pair in result.rematches for trial in pair))
+        ]
+        parts += [f"Best so far, after {len(result.rematches)} rematches: {result.best.setting}."]
+        parts += [Table(f"search{number}", rows), Picture(f"search{number}", plots.plot_search(result))]
+    return Section(f"Search: {run.folder.resolve().name}", parts)
+
+
+def _settings(run: Run) -> Name:
+    return Name(shlex.join([*options_of(run.data), *options_of(run.config)]))
 
 
 def _table2(study: Study) -> Parts:
@@ -208,15 +235,17 @@ def _analyses(study: Study) -> Generator[str, None, dict[str, Any]]:
     return found
 
 
-def _panels(histories: Mapping[str, Sequence[History]]) -> dict[str, dict[str, Any]]:
-    """The loss curves of each row's longest seeds."""
-    return {
+def _panels(histories: Mapping[str, Sequence[History]], columns: Sequence[str] = _LOSSES) -> dict[str, dict[str, Any]]:
+    """The curves of each row's longest seeds. A column that no run has gets no panel."""
+    panels = {
         _words(column): {
             name: [[epoch[column] for epoch in history] for history in _longest(seeds)]
             for name, seeds in histories.items()
+            if column in seeds[0][0]
         }
-        for column in _LOSSES
+        for column in columns
     }
+    return {title: curves for title, curves in panels.items() if curves}
 
 
 def _longest(histories: Sequence[History]) -> list[History]:
