@@ -14,12 +14,12 @@ GROUPS = {
     "trees": "resets",
     "small": "resets",
     "methods": "methods",
+    "agent": "agent",
     "between": "steps",
     "others": "steps",
     "callback": "against_keras",
     "epochs": "against_keras",
     "command": "command",
-    "check": "check",
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

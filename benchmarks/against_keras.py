@@ -12,7 +12,7 @@ import numpy as np
 import wr_jax as wr
 from benchmarks.keras_peer import WeightsReset, keras_network
 from benchmarks.resets import KERNEL, KEY
-from benchmarks.timing import Row, race, seconds
+from benchmarks.timing import Row, looped, race, seconds
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.data import Dataset, Split
 from wr_jax.experiments.train import train
@@ -21,10 +21,14 @@ from wr_jax.experiments.train import train
 def callback():
     w, variable = jnp.ones(KERNEL), keras.Variable(np.ones(KERNEL, "f4"))
     peers = [WeightsReset([variable], 0.5, jit_compile=xla) for xla in (False, True)]
-    ours, *theirs = race(
-        lambda: wr.reset(w, KEY, 0.5, wr.he_normal()), *(lambda peer=peer: peer.on_epoch_begin(1) for peer in peers)
+    he = wr.he_normal()
+    copying, donating, *theirs = race(
+        lambda: wr.reset(w, KEY, 0.5, he),
+        looped(lambda w: wr.reset(w, KEY, 0.5, he, donate=True), jnp.copy(w)),
+        *(lambda peer=peer: peer.on_epoch_begin(1) for peer in peers),
     )
-    yield Row("32M weights, rate 0.5, outside `jit`, not donated", "Keras callback", ours, min(theirs), speedup=8)
+    yield Row("32M weights outside `jit`, rate 0.5, `donate=True`", "Keras callback", donating, min(theirs), speedup=8)
+    yield Row("The same, not donated", "Keras callback", copying, min(theirs))
 
 
 def epochs():

@@ -1,5 +1,6 @@
 """One reset."""
 
+import functools
 import time
 
 import flax.linen as nn
@@ -37,14 +38,14 @@ def compiled(fn, params):
     return program, time.perf_counter() - start
 
 
-def contest(work, params, rate, initializers, target, init=None, rounds=7, compiling=False):
+def contest(work, params, rate, initializers, target, init=None, rounds=7, compiling=None):
     ours, our_compiling = compiled(lambda p, key: wr.reset(p, key, rate, initializers), params)
     theirs, their_compiling = compiled(lambda p, key: by_hand(p, key, rate, init), params)
     times = race(*(looped(side, jax.tree.map(jnp.copy, params), KEY) for side in (ours, theirs)), rounds=rounds)
     temporaries = ours.memory_analysis().temp_size_in_bytes / sum(w.nbytes for w in jax.tree.leaves(params))
     yield Row(work, "jitted JAX", *times, speedup=target, note=f"temporaries {temporaries:.2%}")
     if compiling:
-        yield Row("Compiling that", "jitted JAX", our_compiling, their_compiling, speedup=1)
+        yield Row("Compiling that", "jitted JAX", our_compiling, their_compiling, speedup=compiling)
 
 
 def kernel():
@@ -61,6 +62,13 @@ def kernel():
     sides = (lambda w, key: wr.reset(w, key, 0.5, he)), (lambda w, key: -w)
     times = race(*(looped(compiled(side, w)[0], jnp.copy(w), KEY) for side in sides), rounds=21)
     yield Row("32M weights, `wr.he_normal()`, rate 0.5", "one read and write", *times, cost=5)
+    for rate, target in ((0.5, 25), (1.0, 15)):
+        ours, theirs = (
+            functools.partial(wr.reset, rates=rate, initializers=he, donate=True),
+            functools.partial(by_hand, rate=rate),
+        )
+        times = race(*(looped(side, jnp.copy(w), KEY) for side in (ours, compiled(theirs, w)[0])))
+        yield Row(f"32M weights outside `jit`, rate {rate:g}, `donate=True`", "jitted JAX", *times, speedup=target)
 
 
 def shapes():
@@ -88,7 +96,7 @@ def trees():
         return Gpt2().init(key)["params"]
 
     params = jax.tree.map(lambda w: jnp.ones(w.shape), jax.eval_shape(init, KEY))
-    he, options = wr.he_normal(), {"rounds": 3, "compiling": True}
+    he, options = wr.he_normal(), {"rounds": 3}
     by_pattern = {
         "Dense_*": he,
         "wte": he,
@@ -96,14 +104,16 @@ def trees():
         "LayerNorm_*/scale": jax.nn.initializers.zeros,
         "LayerNorm_*": he,
     }
-    yield from contest("GPT-2 small, by pattern, rate 0.5", params, 0.5, by_pattern, 10, **options)
-    yield from contest("GPT-2 small, `from_init`, rate 0.5", params, 0.5, wr.from_init(init), 4, init, **options)
+    yield from contest("GPT-2 small, by pattern, rate 0.5", params, 0.5, by_pattern, 10, compiling=2, **options)
+    yield from contest(
+        "GPT-2 small, `from_init`, rate 0.5", params, 0.5, wr.from_init(init), 4, init, compiling=4, **options
+    )
 
 
 def small():
     he, leaf = wr.he_normal(), jnp.ones((64, 10))
     many = {f"w{number}": jnp.ones((16, 8 + number % 10)) for number in range(1000)}
-    yield from contest("1,000 small leaves, rate 0.5", many, 0.5, he, 1, compiling=True)
+    yield from contest("1,000 small leaves, rate 0.5", many, 0.5, he, 1, compiling=20)
 
     theirs, bare = jax.jit(lambda w, key: by_hand(w, key, 0.5)), jax.jit(lambda w, key: -w, keep_unused=True)
     sides = (lambda w, key: wr.reset(w, key, 0.5, he)), theirs, bare

@@ -107,11 +107,11 @@ def test_the_reference_names_all_that_is_public():
 def test_the_results_are_all_made_from_the_stored_runs():
     page = (ROOT / "docs" / "results.md").read_text()
 
-    build = runpy.run_path(str(ROOT / "docs" / "results" / "build.py"))
+    build = runpy.run_path(str(ROOT / "results" / "build.py"))
 
     assert build["with_tables"](re.sub(r"^\|.*\n", "", page, flags=re.MULTILINE)) == page
-    for path in re.findall(r"\(results/(.+)\.png\)", page):
-        assert build["figure"](path).axes and (ROOT / "docs" / "results" / f"{path}.png").exists()
+    for path in re.findall(r"\(\.\./results/(.+)\.png\)", page):
+        assert build["figure"](path).axes and (ROOT / "results" / f"{path}.png").exists()
 
 
 @pytest.mark.slow
@@ -123,6 +123,7 @@ def test_the_notebook_runs_and_its_resets_help():
             exec("".join(cell["source"]), scope)
 
     assert scope["curves"]["with resets"][-1] < scope["curves"]["without resets"][-1]
+    assert np.mean(scope["accuracies"]["resets"]) > np.mean(scope["accuracies"]["the last epoch"]) + 0.05
     assert plots.plot_curves({"loss": scope["curves"]})._repr_png_().startswith(b"\x89PNG")
 
 

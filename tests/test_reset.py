@@ -32,7 +32,7 @@ def test_other_leaves_come_back_untouched_and_need_no_initializer():
 def test_adding_a_layer_changes_no_other_draw():
     params = network()
 
-    more = wr.reset({"a": params["body"], **params}, KEY, 0.5, HE)
+    more = wr.reset({"a": jax.tree.map(jnp.copy, params["body"]), **params}, KEY, 0.5, HE)
 
     chex.assert_trees_all_equal(more["head"], wr.reset(params, KEY, RATES, HE)["head"])
 
@@ -190,8 +190,30 @@ def test_describe_takes_abstract_arrays_and_tells_the_spread():
     description = wr.describe(jax.eval_shape(init, KEY), {"<b>": optax.linear_schedule(1, 0, 2), "w": 1.0}, sources)
 
     assert description.rows == (
-        ("<b>", (300, 300), 0.5, "from_init", pytest.approx(3, rel=0.02)),
-        ("kept", (2,), 0, None, None),
-        ("w", (10**5, 10**5), 1, "normal", pytest.approx(0.02, rel=0.02)),
+        ("<b>", (300, 300), 0.5, "from_init", pytest.approx(3, rel=0.02), None),
+        ("kept", (2,), 0, None, None, None),
+        ("w", (10**5, 10**5), 1, "normal", pytest.approx(0.02, rel=0.02), None),
     )
     assert "&lt;b&gt;" in description._repr_html_() and "<b>" not in description._repr_html_()
+
+
+def test_donating_overwrites_only_the_selected_arrays():
+    zeros = jnp.zeros(8)
+    params = {"a": {"w": jnp.ones((8, 8)), "b": zeros}, "kept": {"w": jnp.ones((8, 8)), "b": zeros}}
+    expected, place = wr.reset(params, KEY, {"a": 0.5}, HE), params["a"]["w"].unsafe_buffer_pointer()
+    inside = jax.jit(lambda: wr.reset(params, KEY, {"a": 0.5}, HE, donate=True))()
+
+    after = wr.reset(params, KEY, {"a": 0.5}, HE, donate=True)
+
+    chex.assert_trees_all_close(after, inside, expected, rtol=1e-6)
+    assert params["a"]["w"].is_deleted() and after["a"]["w"].unsafe_buffer_pointer() == place
+
+
+@pytest.mark.parametrize("init", [HE, jax.nn.initializers.he_uniform(), jax.nn.initializers.orthogonal()])
+def test_small_leaves_that_are_drawn_together_get_their_own_draws(init):
+    params = {name: jnp.full((6, 10), 7.0) for name in "xyz"}
+
+    together = wr.reset(params, KEY, 0.5, init)
+
+    for name, w in params.items():
+        chex.assert_trees_all_close(together[name], wr.reset({name: w}, KEY, 0.5, init)[name], atol=1e-6)

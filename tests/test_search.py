@@ -47,7 +47,7 @@ def test_a_file_gives_the_result_back_and_one_of_release_0_2_goes_on(tmp_path):
     result = find_setting(
         lambda setting, *_: [2 - bool(setting.fade_over)] * 9, LAYERS, epochs=9, trials=4, file=tmp_path / "new"
     )
-    old = shutil.copy(Path(__file__).parents[1] / "docs/results/search/1e-3/trials.json", tmp_path)
+    old = shutil.copy(Path(__file__).parents[1] / "results/search/1e-3/trials.json", tmp_path)
     stored, arguments = load_result(old), json.loads(Path(old).read_text())["search"]
 
     longer = find_setting(likes_the_head, trials=len(stored.trials) + 4, file=old, **arguments)

@@ -44,7 +44,7 @@ class Description:
     rows: tuple[Row, ...]
 
     def _cells(self) -> list[tuple[str, ...]]:
-        cells = [("path", "shape", "rate", "initializer", "fresh std", "present std")]
+        cells: list[tuple[str, ...]] = [("path", "shape", "rate", "initializer", "fresh std", "present std")]
         for path, shape, rate, init, *spreads in self.rows:
             shown = ["" if std is None else f"{std:.3g}" for std in spreads]
             cells.append((path or "(array)", str(shape), f"{rate:g}", init or "kept", *shown))

@@ -3,6 +3,7 @@
 Weights Reset and each of its relatives is a `Rule`: a function that says which weights to replace, and by what.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from chex import PRNGKey
-from jax.core import Tracer
+from jax.core import Tracer, eval_context
+from jax.extend.core import get_opaque_trace_state
 
 from wr_jax._arguments import as_key, check_counter
 from wr_jax._draw.values import Selection
@@ -40,19 +42,35 @@ def replace(rule: Rule, with_mask: bool, selection: Selection, weights: Any, key
     return after, _sharded_like(weights, masks) if with_mask else None, state
 
 
-def reset(params: Any, rng: PRNGKey, rates: Rates, initializers: Initializers, *, return_mask: bool = False) -> Any:
+# Only the outermost `jit` can donate, or ask for the 512-bit vectors that halve a reset on a CPU that has them.
+_replace_in_place = jax.jit(
+    replace, static_argnums=(0, 1), donate_argnums=3, compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
+
+
+def reset(
+    params: Any,
+    rng: PRNGKey,
+    rates: Rates,
+    initializers: Initializers,
+    *,
+    return_mask: bool = False,
+    donate: bool = False,
+) -> Any:
     """Redraws a random share of the selected weights.
 
     Equation 1 of the paper: `w <- w (1 - m) + xi m`, with `m ~ Bernoulli(rate)` and `xi` from the initializer.
 
     Args:
-        params: A tree of parameters. It is not consumed.
+        params: A tree of parameters. It is not consumed, unless you pass `donate`.
         rng: A key. Pass a new one each time: reusing one draw destroys the method.
         rates: The share to redraw: a number for the whole tree, or a mapping from patterns such as
             `"dense"`, `"block_*/mlp"` or `"**/bias"` to numbers or arrays.
         initializers: Where fresh values come from: `from_init(fn)`, `from_params(tree)`, an initializer in
             the style of `jax.nn.initializers`, or a mapping from patterns to those.
         return_mask: Whether to return the mask too.
+        donate: Whether to overwrite the selected arrays of `params`, which you must not use again. For large arrays
+            that is several times faster. Inside `jit` it does nothing: donate the arguments of that function.
 
     Returns:
         A tree with the structure, dtypes and shardings of `params`. Kept weights are bit-identical. With
@@ -69,7 +87,7 @@ def reset(params: Any, rng: PRNGKey, rates: Rates, initializers: Initializers, *
         Implicit Regularization", Computation 11(8), 148, 2023.
     """
     key, settings = as_key(rng), Settings(rates, initializers)
-    return apply_rule(redraw, settings, params, key, return_mask=return_mask)
+    return apply_rule(redraw, settings, params, key, return_mask=return_mask, donate=donate)
 
 
 @allow_transfers
@@ -157,23 +175,33 @@ def apply_rule(
     due: Any = True,
     epoch: Any = None,
     return_mask: bool,
+    donate: bool = False,
 ) -> Any:
     """A rule's pure form. Returns `params`, then the rule's `state` if it has one, then the mask if asked for."""
     plan, flat = settings.plan(params)
     weights = plan.pick(flat)
     if len(set(map(id, flat))) < len(flat):
         refuse_tied(plan, flat)
+        uses = collections.Counter(map(id, flat))
+        weights = [jnp.copy(w) if donate and uses[id(w)] > 1 else w for w in weights]
+    run = _replace_in_place if donate and _is_outside_jit() else replace
 
     def act(carry: Any) -> Any:
         own_key = key if epoch is None else jax.random.fold_in(key, epoch)
         selection = settings.select(plan, weights, epoch)
-        return replace(rule, return_mask, selection, carry[0], own_key, carry[2], inputs or {})
+        return run(rule, return_mask, selection, carry[0], own_key, carry[2], inputs or {})
 
     nothing = [jnp.zeros_like(w, bool) for w in weights] if return_mask and due is not True else None
     after, masks, state = when(due, act, (weights, nothing, state))
     results = [plan.merge(flat, after), *([] if state is None else [state])]
     results += [_mask_tree(plan, flat, masks)] if return_mask else []
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _is_outside_jit() -> bool:
+    here = get_opaque_trace_state()
+    with eval_context():
+        return here == get_opaque_trace_state()
 
 
 @jax.jit

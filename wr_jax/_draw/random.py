@@ -117,9 +117,14 @@ def key_words(key: jax.Array) -> jax.Array:
     return words
 
 
-def named(words: jax.Array, name: str) -> jax.Array:
-    """The key of the stream called `name`. It depends on no other name, so adding a layer moves no draw.
+def named(words: jax.Array, name: str | list[str]) -> jax.Array:
+    """The key of the stream called `name`, or a row for each name.
 
-    Threefry is a block cipher, made to give independent streams under keys that differ in any bit.
+    It depends on no other name, so adding a layer moves no draw. Threefry is a block cipher, made to give
+    independent streams under keys that differ in any bit.
     """
-    return words ^ np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
+    return words ^ _hashed(name) if isinstance(name, str) else words[None] ^ np.stack([*map(_hashed, name)])
+
+
+def _hashed(name: str) -> np.ndarray:
+    return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")

@@ -1,8 +1,10 @@
 """Masks and fresh values for the selected leaves. They are drawn under `jit`, where they fuse into their use."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,8 @@ from wr_jax._draw.program import Program
 from wr_jax._draw.random import bernoulli, key_words, named, wrap_words
 from wr_jax._select.plan import Leaf, Plan
 from wr_jax._sharding import refuse_shards, with_auto_axes
+
+_SMALL = 4096  # Weights in a leaf.
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +41,11 @@ class Selection:
 
         def draw(arrays: Any) -> list[Any]:
             _, words, rates = arrays
-            return [bernoulli(named(words, leaf.path), rates[leaf.rate], leaf.shape) for leaf in self.plan.leaves]
+            leaves = self.plan.leaves
+            streams, kinds = [leaf.path for leaf in leaves], [(leaf.shape, leaf.rate) for leaf in leaves]
+            return _for_each(
+                lambda at, words: bernoulli(words, rates[kinds[at][1]], kinds[at][0]), words, streams, kinds
+            )
 
         return with_auto_axes(draw, (weights, key_words(key), self.rates), like=list(weights))
 
@@ -46,7 +54,7 @@ class Selection:
         words, old, fresh = key_words(key), self.plan.by_path(weights), {}
         for at, leaves in self.plan.by_initializer.items():
             like = [old[leaf.path] for leaf in leaves]
-            arrays = self.sources[at], [named(words, leaf.stream) for leaf in leaves], like
+            arrays = self.sources[at], words, like
             draw = functools.partial(_draw, leaves)
             values = draw(arrays) if is_placed(self.sources[at]) else with_auto_axes(draw, arrays, like=like)
             fresh |= zip(leaves, values, strict=True)
@@ -54,11 +62,45 @@ class Selection:
 
 
 def _draw(leaves: Sequence[Leaf], arrays: Any) -> list[Any]:
-    source, streams, weights = arrays
+    source, words, weights = arrays
     if isinstance(source, Program | list):
-        return source if isinstance(source, list) else source(*streams)
-    columns = zip(leaves, streams, weights, strict=True)
-    return [draw_leaf(source, leaf, wrap_words(words), w.dtype) for leaf, words, w in columns]
+        return source if isinstance(source, list) else source(*[named(words, leaf.stream) for leaf in leaves])
+
+    def draw(at: int, words: jax.Array) -> Any:
+        return draw_leaf(source, leaves[at], wrap_words(words), weights[at].dtype)
+
+    kinds = [(leaf.shape, leaf.order, w.dtype) for leaf, w in zip(leaves, weights, strict=True)]
+    return _for_each(draw, words, [leaf.stream for leaf in leaves], kinds)
+
+
+def _for_each(draw: Callable[[int, Any], Any], words: Any, streams: Sequence[str], kinds: Sequence[Any]) -> list[Any]:
+    """`draw(at, key)` for each leaf, with the key of its stream. A leaf's kind begins with its shape.
+
+    The cipher takes XLA longer to compile than a small leaf takes to draw. So those of one kind are drawn together.
+    """
+    groups, drawn = collections.defaultdict(list), {}
+    for at, kind in enumerate(kinds):
+        groups[kind if math.prod(kind[0]) <= _SMALL else at].append(at)
+    for first, *rest in groups.values():
+        if rest:
+            keys = named(words, [streams[at] for at in (first, *rest)])
+            # Without the barrier, XLA would copy the cipher into the pass of each leaf.
+            stacked = jax.lax.optimization_barrier(jax.vmap(functools.partial(draw, first))(keys))
+            drawn |= {at: _row(stacked, row) for row, at in enumerate((first, *rest))}
+        else:
+            drawn[first] = draw(first, named(words, streams[first]))
+    return [drawn[at] for at in range(len(kinds))]
+
+
+def _row(stacked: jax.Array, row: int) -> jax.Array:
+    """`stacked[row]`, with the index hidden in an array. XLA then compiles one kernel for all rows, not one each."""
+    return _indexed(stacked, np.array([row, -1], np.int32))
+
+
+@jax.jit
+def _indexed(stacked: jax.Array, hidden: jax.Array) -> jax.Array:
+    index = jax.lax.optimization_barrier(hidden)[0]
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 
 def draw_leaf(init: Any, leaf: Leaf, key: jax.Array, dtype: Any) -> Any:

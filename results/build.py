@@ -1,4 +1,4 @@
-"""Rewrites the tables of results.md, and draws its figures, from the runs in this folder.
+"""Rewrites the tables of docs/results.md, and draws its figures, from the runs in this folder.
 
 A comment such as `<!-- paper cifar100 table3 -->` names the function that makes the table under it, and its arguments.
 """
@@ -42,7 +42,7 @@ def report(data):
 def stream():
     """The example's functions, and its stored results."""
     with np.load(HERE / "continual_digits.npz") as results:
-        return runpy.run_path(str(HERE.parents[1] / "examples" / "continual_digits.py")), dict(results)
+        return runpy.run_path(str(HERE.parent / "examples" / "continual_digits.py")), dict(results)
 
 
 def paper(data, name):
@@ -133,7 +133,7 @@ def figure(path):
 
 
 if __name__ == "__main__":
-    page = HERE.parent / "results.md"
+    page = HERE.parent / "docs" / "results.md"
     page.write_text(with_tables(page.read_text()))
-    for path in re.findall(r"\(results/(.+)\.png\)", page.read_text()):
+    for path in re.findall(r"\(\.\./results/(.+)\.png\)", page.read_text()):
         figure(path).savefig(HERE / f"{path}.png", dpi=100)
