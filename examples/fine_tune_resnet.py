@@ -35,8 +35,8 @@ RESETS = {
     "all of the block back to pretrained": ({LAST: 1.0}, True),
     "a tenth of the block redrawn": ({LAST: 0.1}, False),
 }
-# The resets and learning rates with the lowest validation losses under `--tune`.
-CHOSEN = [("none", 1e-3)]
+# Without resets and with: the lowest validation loss under `--tune`, at the last epoch and at the best.
+CHOSEN = [("none", 1e-4), ("none", 3e-4), *[("all of the block back to pretrained", x) for x in (3e-4, 3e-3)]]
 fresh = wr.torch_layout(jax.nn.initializers.lecun_normal())
 
 

@@ -6,6 +6,7 @@ A comment such as `<!-- paper cifar100 table3 -->` names the function that makes
 import csv
 import dataclasses
 import functools
+import json
 import re
 import runpy
 import statistics
@@ -64,12 +65,62 @@ def recipes():
         yield name, statistics.mean(losses), ", ".join(f"{x:.4f}" for x in losses), statistics.mean(accuracies)
 
 
-def attempts():
-    yield "Options", "Lowest validation loss", "Epoch", "Epochs run"
-    with (HERE / "recipes" / "attempts.csv").open(newline="") as file:
-        curves = {row["options"]: [*map(float, row["validation_losses"].split())] for row in csv.DictReader(file)}
-    for options, losses in sorted(curves.items(), key=lambda item: min(item[1])):
-        yield f"`{options}`", min(losses), losses.index(min(losses)) + 1, len(losses)
+def spread(values, digits=4):
+    values = list(values)
+    return f"{statistics.mean(values):.{digits}f}" + (f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else "")
+
+
+def fading(*arms):
+    names = {"none": "Early stopping", "dense": "Fading", "convolutions": "Fading, with the convolutions"}
+    with (HERE / "fading_rate.csv").open(newline="") as file:
+        runs = list(csv.DictReader(file))
+    yield "Problem", "Seeds", *(f"{names[arm]}: {column}" for column in ("test loss", "accuracy") for arm in arms)
+    for problem in dict.fromkeys(run["problem"] for run in runs):
+        cells = [[run for run in runs if (run["problem"], run["resets"]) == (problem, arm)] for arm in arms]
+        columns = (spread((float(run[x]) for run in each), 3) for x in ("test_loss", "test_accuracy") for each in cells)
+        yield problem, len(cells[0]), *columns
+
+
+def fine_tuning():
+    runs = json.loads((HERE / "fine_tuning" / "runs.json").read_text())
+    trials = json.loads((HERE / "fine_tuning" / "tuning.json").read_text())
+    yield "Resets", "Epoch kept", "Learning rate", "Test loss", "Test accuracy"
+    for has_resets in (False, True):
+        for epoch, score in (("last", lambda run: run["losses"][-1]), ("best", lambda run: min(run["losses"]))):
+            chosen = min((trial for trial in trials if (trial["resets"] != "none") == has_resets), key=score)
+            setting = chosen["resets"], chosen["learning_rate"]
+            scores = [run[epoch] for run in runs if (run["resets"], run["learning_rate"]) == setting]
+            yield setting[0], epoch, f"{setting[1]:g}", *(spread(each, 3) for each in zip(*scores, strict=True))
+
+
+def permuted_runs():
+    runs = [json.loads(path.read_text()) for path in sorted(HERE.glob("permuted_mnist/*_seed0.json"))]
+    return {run["method"]: run for run in sorted(runs, key=lambda run: -statistics.mean(run["accuracy"][-10:]))}
+
+
+def over_layers(run, measure):
+    return np.mean([layer[measure] for layer in run["measures"].values()], 0)
+
+
+def permuted_mnist():
+    yield (
+        "Method",
+        "Setting",
+        "Peak",
+        "Task 25",
+        "Task 50",
+        "Task 100",
+        "Tasks 91 to 100",
+        "Dormant",
+        "Effective rank",
+        "Weight norm",
+    )
+    for name, run in permuted_runs().items():
+        accuracy = run["accuracy"]
+        shares = max(accuracy), accuracy[24], accuracy[49], accuracy[99], statistics.mean(accuracy[-10:])
+        dormant, rank, norm = (over_layers(run, x)[-10:].mean() for x in ("dormant", "effective_rank", "weight_norm"))
+        setting = f"{run['setting']:g}" if run["setting"] else None
+        yield name, setting, *(f"{share:.1%}" for share in shares), f"{dormant:.0%}", f"{rank:.0f}", f"{norm:.0f}"
 
 
 def continual():
@@ -92,14 +143,14 @@ def search():
         rows = {"none": ("No resets", plain.loss), "found": (f"Found: `{found.setting}`", found.loss)}
         for name, (title, loss) in (rows | {"paper": ("The paper's", None)}).items():
             if runs := histories(f"search/{folder.name}/{name}/seed*"):
-                losses = [history[-1]["test_loss"] for history in runs]
-                spread = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
-                yield folder.name, title, len(runs[0]), loss, spread
+                yield folder.name, title, len(runs[0]), loss, spread(history[-1]["test_loss"] for history in runs)
 
 
 def with_tables(page):
     """`page`, with each table made anew."""
-    makers = {make.__name__: make for make in (paper, recipes, attempts, continual, digits, search)}
+    makers = {
+        make.__name__: make for make in (paper, recipes, fading, fine_tuning, permuted_mnist, continual, digits, search)
+    }
 
     def shown(cell):
         return f"{cell:.4f}" if isinstance(cell, float) else "" if cell is None else str(cell)
@@ -118,6 +169,14 @@ def figure(path):
     if path == "continual_digits":
         example, results = stream()
         return example["figure"](results)
+    if path == "permuted_mnist":
+        runs = permuted_runs()
+        panels = {"online accuracy": {name: run["accuracy"] for name, run in runs.items()}}
+        panels |= {"dormant share": {name: over_layers(run, "dormant") for name, run in runs.items()}}
+        drawn = plot_curves(panels, styles={"SGD": {"color": "k"}})
+        for axis in drawn.axes:
+            axis.set_xlabel("task")
+        return drawn
     if path != "cifar100":
         data, name = path.split("/")
         return report(data)[Picture, name]

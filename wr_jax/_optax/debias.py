@@ -48,9 +48,14 @@ def _start(old: jax.Array, new: jax.Array, decay: Any, count: jax.Array, born: j
     """The old moment from which the update reaches `new (1 - decay**count) / (1 - decay**age)`."""
     count, age, dtype = *_ages(count, born), at_least_float32(old.dtype)
     log_decay = jnp.log(safe := jnp.where(decay > 0, decay, 0.5))
-    extra = (jnp.expm1(count * log_decay) / jnp.expm1(age * log_decay) - 1) / safe
+    extra = (_expm1(count * log_decay) / _expm1(age * log_decay) - 1) * (1 / safe)
     start = old.astype(dtype) + new.astype(dtype) * extra.astype(dtype)
     return jnp.where((born > 0) & (decay > 0), start.astype(old.dtype), old)
+
+
+def _expm1(x: jax.Array) -> jax.Array:
+    """For `x <= 0`, to 1e-5 of its value. On a CPU, `jnp.expm1` takes longer than the rest of Adam."""
+    return jnp.where(x > -0.03, x * (1 + x * (1 / 2 + x * (1 / 6))), jnp.exp(x) - 1)
 
 
 @jax.jit
