@@ -321,7 +321,7 @@ def test_an_equinox_model_is_not_mistaken_for_a_function():
         wr.reset(model, KEY, 1.0, model)
     with pytest.raises(TypeError, match="`rates` must be a number"):
         transformation(model)
-    with pytest.raises(ValueError, match=r"'layers/0/weight'.*\(out, in\)"):
+    with pytest.raises(ValueError, match=r"'layers/0/weight'.*\(out, in.*torch_layout"):
         wr.reset(model, KEY, 1.0, HE)
 
 
