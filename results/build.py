@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from wr_jax.experiments.history import best
 from wr_jax.experiments.report.document import Picture, Table
 from wr_jax.experiments.report.sections import experiment_sections
 from wr_jax.experiments.store import Run
@@ -70,11 +69,11 @@ def spread(values, digits=4):
     return f"{statistics.mean(values):.{digits}f}" + (f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else "")
 
 
-def fading(*arms):
-    names = {"none": "Early stopping", "dense": "Fading", "convolutions": "Fading, with the convolutions"}
+def fading():
+    arms = {"none": "Early stopping", "dense": "Fading"}
     with (HERE / "fading_rate.csv").open(newline="") as file:
         runs = list(csv.DictReader(file))
-    yield "Problem", "Seeds", *(f"{names[arm]}: {column}" for column in ("test loss", "accuracy") for arm in arms)
+    yield "Problem", "Seeds", *(f"{arms[arm]}: {column}" for column in ("test loss", "accuracy") for arm in arms)
     for problem in dict.fromkeys(run["problem"] for run in runs):
         cells = [[run for run in runs if (run["problem"], run["resets"]) == (problem, arm)] for arm in arms]
         columns = (spread((float(run[x]) for run in each), 3) for x in ("test_loss", "test_accuracy") for each in cells)
@@ -128,13 +127,6 @@ def continual():
     return example["table"](results)
 
 
-def digits():
-    yield "", "Lowest test loss", "Final test loss", "Final test accuracy"
-    for folder, name in (("without_resets", "Without resets"), ("with_resets", "Both dense layers reset at rate 1")):
-        history = Run(HERE / "digits" / folder).history()
-        yield name, best(history, "test_loss")["test_loss"], history[-1]["test_loss"], history[-1]["test_accuracy"]
-
-
 def search():
     yield "Learning rate", "Setting", "Epoch", "Validation loss", "Test loss"
     for folder in sorted(HERE.glob("search/*")):
@@ -148,9 +140,7 @@ def search():
 
 def with_tables(page):
     """`page`, with each table made anew."""
-    makers = {
-        make.__name__: make for make in (paper, recipes, fading, fine_tuning, permuted_mnist, continual, digits, search)
-    }
+    makers = {make.__name__: make for make in (paper, recipes, fading, fine_tuning, permuted_mnist, continual, search)}
 
     def shown(cell):
         return f"{cell:.4f}" if isinstance(cell, float) else "" if cell is None else str(cell)
