@@ -78,7 +78,8 @@ def _for_each(draw: Callable[[int, Any], Any], words: Any, streams: Sequence[str
 
     The cipher takes XLA longer to compile than a small leaf takes to draw. So those of one kind are drawn together.
     """
-    groups, drawn = collections.defaultdict(list), {}
+    groups: dict[Any, list[int]] = collections.defaultdict(list)
+    drawn = {}
     for at, kind in enumerate(kinds):
         groups[kind if math.prod(kind[0]) <= _SMALL else at].append(at)
     for first, *rest in groups.values():
