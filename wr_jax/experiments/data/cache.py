@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -31,7 +31,10 @@ def cached(source: str, stamp: str, count: int, examples: Callable[[], Iterable[
     index, pixels = folder / "index.json", folder / "pixels.uint8"
     with filelock.FileLock(folder / ".lock"):
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            return _read(index, pixels, stamp, count)
+            entry = json.loads(index.read_bytes())
+            with pixels.open("rb") as file:
+                if entry["stamp"] == stamp and hashlib.file_digest(file, "sha256").hexdigest() == entry["digest"]:
+                    return _mapped(pixels, entry, count)
         index.unlink(missing_ok=True)
         remove_partials(folder)
         digest, labels, shape = hashlib.sha256(), [], ()
@@ -43,13 +46,9 @@ def cached(source: str, stamp: str, count: int, examples: Callable[[], Iterable[
                 labels.append(label)
         entry = {"source": source, "stamp": stamp, "digest": digest.hexdigest(), "shape": shape, "labels": labels}
         write_json(index, entry)
-        return _read(index, pixels, stamp, count)
+        return _mapped(pixels, entry, count)
 
 
-def _read(index: Path, pixels: Path, stamp: str, count: int) -> Decoded:
-    entry = json.loads(index.read_bytes())
-    with pixels.open("rb") as file:
-        if entry["stamp"] != stamp or hashlib.file_digest(file, "sha256").hexdigest() != entry["digest"]:
-            raise ValueError(f"{pixels} is out of date or damaged.")
+def _mapped(pixels: Path, entry: dict[str, Any], count: int) -> Decoded:
     images = np.memmap(pixels, np.uint8, "r", shape=(count, *entry["shape"]))
     return Decoded(images, np.array(entry["labels"], np.int32).reshape(count), entry["digest"])
