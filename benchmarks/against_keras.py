@@ -12,10 +12,10 @@ import numpy as np
 import wr_jax as wr
 from benchmarks.keras_peer import WeightsReset, keras_network
 from benchmarks.resets import KERNEL, KEY
-from benchmarks.timing import Row, looped, race, seconds
+from benchmarks.timing import ON_CPU, Row, looped, race, seconds
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.data import Dataset, Split
-from wr_jax.experiments.train import train
+from wr_jax.experiments.train import Job, train_together
 
 
 def callback():
@@ -46,13 +46,15 @@ def _epoch(work, size, classes, train_count, test_count, target):
     data = Dataset(DataConfig("random"), tuple(map(str, range(classes))), *parts, "random")
     (x, y), test = ((everything.images[part.rows], part.labels) for part in parts[:2])
 
-    sample = slice(32 * (64 if size == (32, 32) else 8))
-    options = [{"jit_compile": xla, "steps_per_execution": n} for xla, n in ((False, 1), (False, 32), (True, 1))]
+    sample = slice(32 * (64 if size == (32, 32) else 8 if ON_CPU else 32))
+    choices = ((False, 1), (False, 32), (True, 1)) if ON_CPU else ((True, 1), (True, 32))
+    options = [{"jit_compile": xla, "steps_per_execution": n} for xla, n in choices]
     models = [keras_network(size, classes, metrics=["accuracy"], **each) for each in options]
     fastest = np.argmin(
         race(*(lambda m=m: m.fit(x[sample], y[sample], 32, verbose=0) and None for m in models), rounds=3)
     )
     model, sizes = models[fastest], (64, 256, 1024) if size == (32, 32) else (8, 16, 64)
+    sizes = sizes if ON_CPU else (sizes[-1], 2 * sizes[-1])
     batch = sizes[
         np.argmin(race(*(lambda n=n: model.evaluate(x[sample], y[sample], n, verbose=0) for n in sizes), rounds=3))
     ]
@@ -63,8 +65,8 @@ def _epoch(work, size, classes, train_count, test_count, target):
         return model.evaluate(x, y, batch, verbose=0), model.evaluate(*test, batch, verbose=0)
 
     # Our epochs run in one call, as a user's do, and Keras takes its turn after each. The first round warms up.
-    marks, peer, rounds = [], [], 3 if size == (32, 32) else 1
-    for bfloat16 in (False, True):
+    marks, peer, rounds = [], [], 3 if size == (32, 32) or not ON_CPU else 1
+    for bfloat16 in (False, True) if ON_CPU else (False,):
         times = []
 
         def on_epoch(row, times=times, take_turns=not bfloat16):
@@ -76,10 +78,10 @@ def _epoch(work, size, classes, train_count, test_count, target):
         with tempfile.TemporaryDirectory() as folder:
             marks.append(time.perf_counter())
             config = Config(reset=("dense=1", "dense_1=1"), bfloat16=bfloat16)
-            train(config, data, Path(folder), 1 + rounds, on_epoch=on_epoch)
+            train_together([Job(config, Path(folder), 1 + rounds)], data, on_epoch)
         medians = statistics.median(times[1:]), statistics.median(peer[1:])
         if bfloat16:
             yield Row("The same, with `--bfloat16`", "Keras, in float32", *medians)
         else:
             note = f"Keras with {options[fastest]}, evaluating {batch} at a time"
-            yield Row(work, "Keras", *medians, speedup=target, note=note)
+            yield Row(work, "Keras", *medians, speedup=target if ON_CPU else 3, note=note)

@@ -1,7 +1,11 @@
-"""The paper's network and its reset, in Keras on TensorFlow."""
+"""The paper's network and its reset, in Keras on TensorFlow or on JAX."""
 
+import functools
+
+import jax
 import keras
-import tensorflow as tf
+
+_SEED = "uint32" if keras.backend.backend() == "jax" else "int32"
 
 
 def keras_network(image_size, classes, l1l2=0.0, **compile_options):
@@ -31,20 +35,33 @@ class WeightsReset(keras.callbacks.Callback):
 
     def __init__(self, variables, rate, **compile_options):
         super().__init__()
-        self.resets = [tf.function(self._reset(variable, rate), **compile_options) for variable in variables]
+        if keras.backend.backend() == "jax":
+            self.resets = [self._on_jax(variable, rate) for variable in variables]
+        else:
+            self.resets = [self._on_tensorflow(variable, rate, compile_options) for variable in variables]
 
     @staticmethod
-    def _reset(variable, rate):
-        def reset(seed):
-            # Not a Keras initializer, which gives the same values on every call.
-            std = (2 / variable.shape[0]) ** 0.5 / 0.87962566
-            fresh = tf.random.stateless_truncated_normal(variable.shape, (seed, 0), stddev=std)
-            if rate < 1:
-                fresh = tf.where(tf.random.stateless_uniform(variable.shape, (seed, 1)) < rate, fresh, variable)
-            variable.assign(fresh)
+    def _on_jax(variable, rate):
+        reset = jax.jit(functools.partial(_redrawn, rate=rate))
+        return lambda seed: variable.assign(reset(variable.value, seed))
 
-        return reset
+    @staticmethod
+    def _on_tensorflow(variable, rate, compile_options):
+        import tensorflow as tf
+
+        def reset(seed):
+            variable.assign(_redrawn(variable, seed, rate))
+
+        return tf.function(reset, **compile_options)
 
     def on_epoch_begin(self, epoch, logs=None):
         for number, reset in enumerate(self.resets if epoch else ()):
-            reset(tf.constant(epoch * len(self.resets) + number))
+            reset(keras.ops.convert_to_tensor([epoch, 2 * number], _SEED))
+
+
+def _redrawn(kernel, seed, rate):
+    # Not a Keras initializer, which gives the same values on every call.
+    fresh = keras.random.truncated_normal(kernel.shape, stddev=(2 / kernel.shape[0]) ** 0.5 / 0.87962566, seed=seed)
+    if rate == 1:
+        return fresh
+    return keras.ops.where(keras.random.uniform(kernel.shape, seed=seed + 1) < rate, fresh, kernel)

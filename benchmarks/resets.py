@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import wr_jax as wr
-from benchmarks.timing import Row, looped, race
+from benchmarks.timing import ON_CPU, Row, looped, race
 
 KEY, KERNEL = jax.random.key(0), (63232, 512)
 JAX_HE = jax.nn.initializers.he_normal()
@@ -43,7 +43,7 @@ def contest(work, params, rate, initializers, target, init=None, rounds=7, compi
     theirs, their_compiling = compiled(lambda p, key: by_hand(p, key, rate, init), params)
     times = race(*(looped(side, jax.tree.map(jnp.copy, params), KEY) for side in (ours, theirs)), rounds=rounds)
     temporaries = ours.memory_analysis().temp_size_in_bytes / sum(w.nbytes for w in jax.tree.leaves(params))
-    yield Row(work, "jitted JAX", *times, speedup=target, note=f"temporaries {temporaries:.2%}")
+    yield Row(work, "jitted JAX", *times, speedup=target if ON_CPU else 2, note=f"temporaries {temporaries:.2%}")
     if compiling:
         yield Row("Compiling that", "jitted JAX", our_compiling, their_compiling, speedup=compiling)
 
@@ -61,8 +61,8 @@ def kernel():
     yield from contest("32M weights, `from_init` on Flax, rate 0.5", init(KEY), 0.5, wr.from_init(init), 4, init)
     sides = (lambda w, key: wr.reset(w, key, 0.5, he)), (lambda w, key: -w)
     times = race(*(looped(compiled(side, w)[0], jnp.copy(w), KEY) for side in sides), rounds=21)
-    yield Row("32M weights, `wr.he_normal()`, rate 0.5", "one read and write", *times, cost=5)
-    for rate, target in ((0.5, 25), (1.0, 15)):
+    yield Row("32M weights, `wr.he_normal()`, rate 0.5", "one read and write", *times, cost=5 if ON_CPU else 1.5)
+    for rate, target in ((0.5, 25), (1.0, 15)) if ON_CPU else ((0.5, 2), (1.0, 2)):
         ours, theirs = (
             functools.partial(wr.reset, rates=rate, initializers=he, donate=True),
             functools.partial(by_hand, rate=rate),

@@ -1,10 +1,14 @@
 """Times rivals in turns, so that the machine's drift hits them alike."""
 
+import math
 import statistics
+import sys
 import time
 from typing import NamedTuple
 
 import jax
+
+ON_CPU = jax.default_backend() == "cpu"
 
 
 class Row(NamedTuple):
@@ -18,25 +22,17 @@ class Row(NamedTuple):
     cost: float | None = None
     note: str = ""
 
-    def __str__(self):
-        return f"| {' | '.join(self._cells())} |"
-
-    def _cells(self):
-        if self.theirs is None:
-            return self.work, "", _time(self.ours), "", "", "", self.note
-        ratio = self.ours / self.theirs
-        shown = f"{1 / ratio:.1f}x faster" if ratio < 0.9 else f"{ratio:.2f}x the time"
-        target = f"at most {self.cost}x" if self.cost else f"{self.speedup}x faster" if self.speedup else ""
-        missed = ratio > (self.cost or 1 / self.speedup) if target else False
-        return (
-            self.work,
-            self.peer,
-            _time(self.ours),
-            _time(self.theirs),
-            shown,
-            target + ", **missed**" * missed,
-            self.note,
-        )
+    def show(self):
+        """Prints the row of the table. A missed target goes to the standard error."""
+        cells = self.work, "", _time(self.ours), "", "", self.note
+        if self.theirs is not None:
+            ratio = self.ours / self.theirs
+            shown = f"{1 / ratio:.1f}x faster" if ratio < 0.9 else f"{ratio:.2f}x the time"
+            cells = self.work, self.peer, _time(self.ours), _time(self.theirs), shown, self.note
+            if (self.cost and ratio > self.cost) or (self.speedup and ratio > 1 / self.speedup):
+                target = f"at most {self.cost}x" if self.cost else f"{self.speedup}x faster"
+                print(f"Missed: {self.work}: {shown}, not {target}.", file=sys.stderr)
+        print(f"| {' | '.join(cells)} |")
 
 
 def _time(seconds):
@@ -44,21 +40,26 @@ def _time(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
-def seconds(fn):
+def seconds(fn, calls=1):
     start = time.perf_counter()
-    jax.block_until_ready(fn())
-    return time.perf_counter() - start
+    for _ in range(calls):
+        result = fn()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
 
 
 def race(*rivals, rounds=7):
     """The median time of each function, after one call to warm up."""
-    times = [[seconds(rival)] for rival in rivals]
+    for rival in rivals:
+        seconds(rival)
+    # Waiting for an accelerator can take longer than its work, so there a turn repeats the call for 5 ms.
+    calls, times = [1 if ON_CPU else math.ceil(5e-3 / seconds(rival)) for rival in rivals], [[] for _ in rivals]
     for number in range(rounds):
         for at in range(len(rivals))[:: -1 if number % 2 else 1]:
-            times[at].append(seconds(rivals[at]))
-            # XLA frees temporaries after it returns. That must not run in the next rival's time.
-            time.sleep(min(0.2, times[at][-1] / 3))
-    return [statistics.median(each[1:]) for each in times]
+            times[at].append(seconds(rivals[at], calls[at]))
+            # On a CPU, XLA frees temporaries after it returns. That must not run in the next rival's time.
+            time.sleep(min(0.2, times[at][-1] / 3) * ON_CPU)
+    return [statistics.median(each) for each in times]
 
 
 def looped(step, state, *args, calls=1):

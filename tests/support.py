@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import wr_jax as wr
 
@@ -13,6 +14,7 @@ KEY = jax.random.key(0)
 HE = wr.he_normal()
 ZEROS = jax.nn.initializers.zeros
 RATES = {"head": 0.5}
+several_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
 _random = np.random.default_rng(0)
 X, Y = _random.normal(size=(32, 12)).astype("f4"), _random.normal(size=(32, 8)).astype("f4")

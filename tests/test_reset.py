@@ -18,6 +18,21 @@ def test_kept_weights_are_bit_identical_and_replaced_nans_are_gone():
     assert np.isfinite(new[mask]).all() and (new[mask] != old[mask]).all()
 
 
+@pytest.mark.parametrize("init", [HE, jax.nn.initializers.he_normal()])
+def test_the_default_device_draws_what_a_cpu_draws(init):
+    def draw():
+        params, key = {"large": jnp.ones((1000, 300)), "a": jnp.ones((7, 9)), "b": jnp.ones((7, 9))}, jax.random.key(0)
+        return jax.device_get((wr.reset_mask(params, key, 0.3), wr.reset(params, key, 0.3, init)))
+
+    masks, values = draw()
+    with jax.default_device(jax.devices("cpu")[0]):
+        cpu_masks, cpu_values = draw()
+
+    assert {name: mask.sum() for name, mask in masks.items()} == {"a": 15, "b": 18, "large": 89882}
+    chex.assert_trees_all_equal(masks, cpu_masks)
+    chex.assert_trees_all_close(values, cpu_values, rtol=1e-5, atol=1e-6)
+
+
 def test_other_leaves_come_back_untouched_and_need_no_initializer():
     params = {"w": jnp.ones((3, 3)), "off": jnp.ones(3), "n": jnp.arange(3), "ok": jnp.array(True), "key": KEY}
     params |= {"name": "relu", "fn": jax.nn.relu, "size": 3, "none": None}

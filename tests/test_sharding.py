@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType
-from support import HE, KEY, transformation
+from support import HE, KEY, several_devices, transformation
 
 import wr_jax as wr
 
@@ -29,7 +29,7 @@ def model(key):
 SOURCES = {"ours": HE, "jax": jax.nn.initializers.he_normal(), "from_init": wr.from_init(model)}
 
 
-@pytest.fixture(params=["automatic", "explicit", "explicit, not set"])
+@pytest.fixture(params=[pytest.param(x, marks=several_devices) for x in ("automatic", "explicit", "explicit, not set")])
 def shard(request):
     """Puts a tree on 8 devices."""
     kind = AxisType.Auto if request.param == "automatic" else AxisType.Explicit
@@ -59,7 +59,9 @@ def test_reset_stays_on_each_device(shard, source, rate):
     assert "[512,256]" not in compiled.as_text()
 
 
+@several_devices
 def test_a_model_that_places_its_own_arrays():
+
     def init(key, **placement):
         return jax.nn.initializers.he_normal()(key, (64, 8), **placement)
 
@@ -133,6 +135,7 @@ def test_a_restart_by_hand_keeps_the_shardings(shard):
     chex.assert_trees_all_equal(jax.tree.map(lambda mu: np.asarray(mu) == 0, after), jax.device_get(mask))
 
 
+@several_devices
 def test_shard_map_refuses_a_shard_and_takes_a_replica():
     mesh, params = jax.make_mesh((8,), ("x",), (AxisType.Auto,)), jnp.ones((16, 16))
     tx = optax.chain(optax.sgd(0.1), transformation(1.0))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from architectures import HIDDEN, Block, random_network
 from flax import nnx
-from support import KEY
+from support import KEY, several_devices
 
 import wr_jax as wr
 
@@ -250,6 +250,7 @@ def test_each_layer_of_a_scan_and_each_lane_of_a_vmap_is_measured_alone():
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@several_devices
 def test_a_sharded_batch_is_measured_whole(axis_type):
     apply, params, x, _ = flat_autoencoder()
     units = wr.find_units(apply, params := filled(params), x)

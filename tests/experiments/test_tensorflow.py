@@ -43,6 +43,9 @@ def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
     def start():
         return jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first)
 
+    def epoch(state, split):
+        return steps.train_epochs([steps.Epoch(config, state, np.arange(len(split)), key, 0)], 10, split)[0]
+
     (params, state), loss = start(), jax.jit(training_loss, static_argnums=(0, 1))
     for at in range(0, count, 32):
         batch = data[at : at + 32]
@@ -50,11 +53,11 @@ def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
         ours = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
         theirs.reset_metrics()
         assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
-        params, state = steps.train_epoch(network, config, params, state, batch, key)
+        params, state = epoch((params, state), batch)
 
     # In float32, rounding can flip one ReLU, and Adam then moves a few weights by whole steps of 1e-4.
     if dtype == "float64":
-        params = steps.train_epoch(network, config, *start(), data, key)[0]
+        params = epoch(start(), data)[0]
         for name in LAYERS:
             for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
                 np.testing.assert_allclose(params[name][leaf], expected, atol=1e-5)
@@ -79,7 +82,7 @@ def test_adam_has_its_epsilon_where_keras_has():
 @pytest.fixture
 def tfds(tmp_path, monkeypatch):
     """TensorFlow Datasets, whose downloads are the folder `tmp_path`."""
-    import tensorflow_datasets as tfds
+    tfds = pytest.importorskip("tensorflow_datasets")
 
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from architectures import HIDDEN, Block
-from support import HE, KEY, X, network
+from support import HE, KEY, X, network, several_devices
 
 import wr_jax as wr
 from wr_jax import methods
@@ -136,6 +136,7 @@ def relu_network(params, x):
 
 @pytest.mark.parametrize("form", ["pmap", "shard_map"])
 @pytest.mark.parametrize("name", ["redo", "continual_backprop"])
+@several_devices
 def test_replicas_with_their_own_batches_stay_equal_or_are_refused(name, form):
     units = wr.find_units(relu_network, network(), X)
     options = {"tau": 0.9, "steps_per_epoch": 2} if name == "redo" else {"replacement_rate": 0.2, "maturity": 0}

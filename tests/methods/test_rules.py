@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import HE, KEY, ZEROS, X, loss, network, predict
+from support import HE, KEY, ZEROS, X, loss, network, predict, several_devices
 
 import wr_jax as wr
 from wr_jax import methods
@@ -220,6 +220,7 @@ def test_fire_orthogonalises_each_tap(name, shape, axes, to_taps):
     assert mask.pop(name).all() and not any(map(np.any, jax.tree.leaves(mask)))
 
 
+@several_devices
 def test_fire_keeps_zeros_dtypes_and_shardings_under_jit():
     with jax.set_mesh(jax.make_mesh((4,), ("x",))):
         params = jax.device_put({"zero": jnp.zeros((4, 8)), "w": jnp.eye(8, dtype=jnp.bfloat16) * 3}, jax.P("x"))

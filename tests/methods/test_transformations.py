@@ -23,6 +23,7 @@ from support import (
     method_forms,
     network,
     predict,
+    several_devices,
     strict,
 )
 
@@ -141,6 +142,7 @@ def test_lanes_of_vmap_that_are_due_at_different_steps_do_not_disturb_each_other
 @pytest.mark.slow
 @each_method
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@several_devices
 def test_sharded_weights_get_the_same_result_and_stay_sharded(name, axis_type):
     def apply(params, x):  # With explicit axes, a model says how its products are sharded.
         sharded = jax.typeof(x).sharding.mesh.explicit_axes

@@ -36,6 +36,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     from wr_jax.experiments.data import load
     from wr_jax.experiments.progress import summary, train_with_progress
     from wr_jax.experiments.store import Run, fingerprints_in
+    from wr_jax.experiments.train import Job
 
     require(epochs >= 1, "epochs", epochs, "at least 1")
     require(not (out / "trials.json").exists(), "out", out, "a folder that does not hold a search")
@@ -45,7 +46,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     data.check_paths(out)
     dataset = load(data, fingerprints_in(out))
     console.print(dataset.summary())
-    history = train_with_progress(config, dataset, out, epochs, print_epochs=True)
+    history = train_with_progress([Job(config, out, epochs)], dataset, print_epochs=True)[0]
     console.print(f"{summary(history)}\nSaved {out / 'history.csv'}")
 
 
@@ -139,5 +140,5 @@ def main(args: Sequence[str] | None = None) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"wr-jax: {error}")
     except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes where it stopped.")
+        console.print("Stopped. The same command resumes from the last checkpoint.")
         sys.exit(130)

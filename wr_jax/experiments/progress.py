@@ -1,29 +1,20 @@
 """Training, as the terminal shows it."""
 
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Sequence
 
-from wr_jax.experiments.config import Config
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.history import History, best, diverged, picked_by
 from wr_jax.experiments.store import Run
-from wr_jax.experiments.train import train
+from wr_jax.experiments.train import Job, train_together
 
 
-def train_with_progress(
-    config: Config,
-    data: Dataset,
-    folder: Path,
-    epochs: int,
-    *,
-    snapshots: Collection[int] = (),
-    enough: Callable[[History], bool] = lambda history: False,
-    print_epochs: bool = False,
-) -> History:
-    """`train`, with a progress bar."""
+def train_with_progress(jobs: Sequence[Job], data: Dataset, *, print_epochs: bool = False) -> list[History]:
+    """`train_together`, with a progress bar."""
+    name = f"{len(jobs)} runs" if jobs[1:] else jobs[0].folder.name
     with progress_bar() as bar:
-        task = bar.add_task(folder.name, total=epochs, completed=len(Run(folder).history()))
+        done = min(len(Run(job.folder).history()) for job in jobs)
+        task = bar.add_task(name, total=max(job.epochs for job in jobs), completed=done)
 
         def on_epoch(row: dict[str, float]) -> None:
             bar.update(task, completed=row["epoch"])
@@ -31,7 +22,7 @@ def train_with_progress(
                 scores = (f"{name} {value:.4f}" for name, value in row.items() if "_" in name)
                 console.print(f"epoch {row['epoch']:>3}  {'  '.join(scores)}  {row['seconds']:.1f} s")
 
-        return train(config, data, folder, epochs, snapshots=snapshots, enough=enough, on_epoch=on_epoch)
+        return train_together(jobs, data, on_epoch)
 
 
 def summary(history: History) -> str:
