@@ -97,11 +97,23 @@ def test_adam_loses_its_ability_to_learn_and_redo_keeps_it():
     assert adam[-20:].mean() < adam[:10].mean() - 0.1 and redo[-20:].mean() > redo[:10].mean() - 0.03
 
 
-def test_the_reference_names_all_that_is_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+def test_the_reference_is_made_from_the_docstrings_and_names_all_that_is_public():
+    page = (ROOT / "docs" / "api.md").read_text()
+    words = set(re.findall(r"\w+", page))
     drawn = [name for name in vars(plots) if name.startswith("plot_")]
 
     assert {*wr.__all__, *wr.methods.__all__, *search.__all__, *analysis.__all__, *drawn} <= words
+    assert runpy.run_path(str(ROOT / "docs" / "build_api.py"))["page"]() == page, "Run `python docs/build_api.py`."
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in headings]
 
 
 def test_the_results_are_all_made_from_the_stored_runs():

@@ -38,14 +38,19 @@ def test_it_opens_with_the_fading_rate_and_can_find_small_rates():
 
     assert result.trials[1].setting == Setting({"head": wr.fading_rate(20)}, 1, 18)
     assert result.best.setting.starts == {"head": 0.02}
-    assert {trial.setting.fade_over for trial in result.trials[6:]} == {None, 20}
+    assert {trial.setting.fade and trial.setting.fade.epochs for trial in result.trials[6:]} == {None, 20}
     plain = find_setting(likes_a_little, ["head"], epochs=20, trials=10, fades=False)
     assert all(type(rate) is float for trial in plain.trials for rate in trial.setting.rates.values())
 
 
 def test_a_file_gives_the_result_back_and_one_of_release_0_2_goes_on(tmp_path):
     result = find_setting(
-        lambda setting, *_: [2 - bool(setting.fade_over)] * 9, LAYERS, epochs=9, trials=4, file=tmp_path / "new"
+        lambda setting, *_: [2 - bool(setting.fade)] * 9,
+        LAYERS,
+        epochs=9,
+        steps_per_epoch=5000,
+        trials=4,
+        file=tmp_path / "new",
     )
     old = shutil.copy(Path(__file__).parents[1] / "results/search/1e-3/trials.json", tmp_path)
     stored, arguments = load_result(old), json.loads(Path(old).read_text())["search"]
@@ -53,6 +58,7 @@ def test_a_file_gives_the_result_back_and_one_of_release_0_2_goes_on(tmp_path):
     longer = find_setting(likes_the_head, trials=len(stored.trials) + 4, file=old, **arguments)
 
     assert load_result(tmp_path / "new") == result and len(result.rematches) == 3
+    assert result.best.setting.fade == wr.fading_rate(9, steps_per_epoch=5000)
     assert str(stored.best.setting) == "dense=0.6 dense_1=0.6, every 1, stop_epoch 19"
     assert longer.trials[:-4] == stored.trials
 
@@ -154,7 +160,7 @@ def test_a_training_function_that_gives_something_else_is_told_so(returned, mess
 
 
 def test_the_printed_lines_run():
-    result = find_setting(lambda setting, *_: [2 - bool(setting.fade_over)] * 9, ["body", "head"], epochs=9, trials=4)
+    result = find_setting(lambda setting, *_: [2 - bool(setting.fade)] * 9, ["body", "head"], epochs=9, trials=4)
     scope = {
         "optax": optax,
         "wr": wr,

@@ -1,6 +1,7 @@
 """When a reset happens."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from wr_jax._arguments import INT32_MAX, whole_number
 from wr_jax._select.paths import ARRAY_TYPES, outside_equinox, with_leaves
 
 Carry = TypeVar("Carry")
+_LONGEST_FADE = 10_000  # Updates.
 
 
 def when(flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -74,39 +76,55 @@ class FadingRate:
 
     epochs: int
     start: float
+    steps_per_epoch: int | None = None
 
     @property
     def stop_epoch(self) -> int:
         """The first number of completed epochs at which the rate is 0."""
-        return (9 * self.epochs + 9) // 10
+        return math.ceil(self._end)
+
+    @property
+    def _end(self) -> float:
+        return 9 * self.epochs / 10
 
     def __call__(self, epoch: Any) -> jax.Array:
-        return self.start * jnp.maximum(0, 1 - jnp.asarray(epoch, jnp.float32) / (0.9 * self.epochs)) ** 2
+        length = min(self._end, _LONGEST_FADE / self.steps_per_epoch) if self.steps_per_epoch else self._end
+        faded = (jnp.asarray(epoch, jnp.float32) - (self._end - length)) / length
+        return self.start * jnp.clip(1 - faded, 0, 1) ** 2
 
     def __repr__(self) -> str:
-        return f"wr.fading_rate({self.epochs}, {self.start})"
+        steps = f", steps_per_epoch={self.steps_per_epoch}" if self.steps_per_epoch else ""
+        return f"wr.fading_rate({self.epochs}, {self.start}{steps})"
 
 
-def fading_rate(epochs: int, start: float = 1.0) -> FadingRate:
+def fading_rate(epochs: int, start: float = 1.0, *, steps_per_epoch: int | None = None) -> FadingRate:
     """A rate that needs no tuning: it starts strong, and fades to 0 at nine tenths of the run.
 
-    After `e` completed epochs it is `start (1 - e / (0.9 epochs))**2`. The run passes through every strength of reset,
-    so keep the weights of the epoch with the lowest validation loss.
+    The rate is `start` times the square of the share of the fade that is left. The run passes through every strength
+    of reset, so keep the weights of the epoch with the lowest validation loss.
 
     Args:
         epochs: The length of the run.
         start: The rate at the start.
+        steps_per_epoch: The number of updates in an epoch. With it, the fade takes at most 10,000 updates, and a
+            longer run stays at `start` until then, which gains more. Without it, the fade begins at once.
 
     Returns:
         A schedule of the epoch, to use as a rate in `weights_reset` or `reset_if_due`.
 
     Examples:
-        >>> print(fading_rate(20)(jnp.array([0, 9, 18])))
+        >>> print(fading_rate(20, steps_per_epoch=100)(jnp.array([0, 9, 18])))
         [1.   0.25 0.  ]
+        >>> print(fading_rate(20, steps_per_epoch=2500)(jnp.array([0, 14, 16, 18])))
+        [1.   1.   0.25 0.  ]
     """
     if isinstance(start, bool) or not isinstance(start, Real) or not 0 <= float(start) <= 1:
-        raise ValueError(f"`start` must be a number from 0 to 1, not {start!r}. The order is (epochs, start).")
-    return FadingRate(whole_number("epochs", epochs, least=1), float(start))
+        raise ValueError(
+            f"`start` must be a number from 0 to 1, not {start!r}. The call is "
+            "`fading_rate(epochs, start, steps_per_epoch=...)`."
+        )
+    steps = None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, least=1)
+    return FadingRate(whole_number("epochs", epochs, least=1), float(start), steps)
 
 
 class Clock(NamedTuple):

@@ -129,19 +129,20 @@ def test_rates_fade_in_a_line_to_the_stop_epoch():
     params = jax.tree.map(np.ones_like, steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0)))
     config = Config(reset=("dense=0.8",), fade_epoch=2, stop_epoch=6)
 
-    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done) for done in range(1, 7)]
+    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done, 28) for done in range(1, 7)]
 
     shares = [np.mean(each["dense"]["kernel"] != 1) for each in after]
     assert shares == pytest.approx([0.8, 0.8, 0.6, 0.4, 0.2, 0], abs=0.01)
 
 
-def test_auto_fades_as_the_square_of_what_is_left():
+@pytest.mark.parametrize(("updates", "shares"), [(28, [0, 4 / 9, 1 / 9, 0]), (2500, [0, 1, 9 / 16, 0])])
+def test_auto_fades_as_the_square_of_what_is_left_in_at_most_10_000_updates(updates, shares):
     params = jax.tree.map(np.ones_like, steps.initial_params(Network(10), (8, 8, 3), jax.random.key(0)))
     config = Config(reset=("auto",)).for_run(10)
 
-    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done) for done in (0, 3, 6, 9)]
+    after = [resets.reset_between_epochs(config, params, jax.random.key(0), done, updates) for done in (0, 3, 6, 9)]
 
-    assert [np.mean(each["dense"]["kernel"] != 1) for each in after] == pytest.approx([0, 4 / 9, 1 / 9, 0], abs=0.01)
+    assert [np.mean(each["dense"]["kernel"] != 1) for each in after] == pytest.approx(shares, abs=0.01)
 
 
 def test_bfloat16_changes_the_logits_by_rounding_only(digits):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import wr_jax as wr
 from wr_jax.experiments.errors import UserError, flag, require
 
 Paper = Literal["cifar100", "caltech101", "imagenette"]
@@ -149,7 +150,7 @@ class Resets:
     fade_epoch: int | None = None
     """Once this many epochs are complete, the rates fall in a line, to 0 at --stop-epoch."""
     fade_over: int | None = None
-    """The rates fade from the start, as those of --reset auto do in a run of this many epochs."""
+    """The rates fade as those of --reset auto do in a run of this many epochs."""
     restart: bool = False
     """Replaced weights also lose their optimizer history."""
     method: Method = "weights_reset"
@@ -199,6 +200,11 @@ class Resets:
         return self.reset == ("auto",)
 
     @property
+    def fade_end(self) -> int | None:
+        """With `fade_over`, the number of completed epochs at which the rates are 0."""
+        return self.fade_over and wr.fading_rate(self.fade_over).stop_epoch
+
+    @property
     def in_optimizer(self) -> bool:
         """Whether the resets happen in the optimizer's update. The paper's own happen between epochs."""
         return self.restart or self.method != "weights_reset"
@@ -230,6 +236,10 @@ class Config(Training, Resets):
         if not (self.patience or self.is_auto) and self.validation_share != Config.validation_share:
             raise UserError("--validation-share is for early stopping, so it needs --patience or --reset auto.")
 
+    def steps_for(self, examples: int) -> int:
+        """The number of updates in an epoch of that many examples."""
+        return math.ceil(examples / self.batch_size)
+
     def for_run(self, epochs: int) -> "Config":
         """With `auto` written out for a run of this length."""
         if not self.is_auto:
@@ -245,7 +255,7 @@ class Config(Training, Resets):
         ends = {
             "epochs": max(epochs, 2),  # One epoch is a trial, to be continued.
             "stop_epoch": self.stop_epoch,
-            "fade_over": self.fade_over and 0.9 * self.fade_over,
+            "fade_over": self.fade_end,
             "patience": self.patience + 1 if self.patience and not self.fade_over else None,
         }
         for name, end in ends.items():

@@ -29,16 +29,14 @@ def first_state(config: Config, network: Network, split: Split) -> dict[str, Any
     """The weights and the optimizer's state before any training."""
     init_key, _, reset_key = _keys(config)
     params = initial_params(Network(network.classes, network.width), split.images.shape[1:], init_key)
-    return {
-        "params": params,
-        "optimizer": jax.jit(with_resets(config, network, split.images.shape[1:], reset_key).init)(params),
-    }
+    optimizer = with_resets(config, network, split.images.shape[1:], reset_key, config.steps_for(len(split)))
+    return {"params": params, "optimizer": jax.jit(optimizer.init)(params)}
 
 
 def next_epoch(config: Config, split: Split, state: dict[str, Any], done: int) -> Epoch:
     """The epoch that follows `done` others: a reset if one is due, then a new shuffle."""
     _, noise_key, reset_key = _keys(config)
-    params = reset_between_epochs(config, state["params"], reset_key, done)
+    params = reset_between_epochs(config, state["params"], reset_key, done, config.steps_for(len(split)))
     order = np.random.RandomState([config.seed, done]).permutation(len(split))
     return Epoch(config, (params, state["optimizer"]), order, jax.random.fold_in(noise_key, done), done)
 

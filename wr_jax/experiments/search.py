@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, options_of
 from wr_jax.experiments.console import console, progress_bar
@@ -55,6 +56,7 @@ def search(
                 train,
                 [layer for layer in LAYERS if layer in layers],
                 epochs=epochs,
+                steps_per_epoch=base.steps_for(len(train_split)),
                 trials=trials,
                 rematches=rematches,
                 seed=base.seed,
@@ -78,5 +80,9 @@ def search(
 
 def _configured(base: Config, setting: Setting) -> Config:
     reset = tuple(f"{layer}={rate}" for layer, rate in setting.starts.items())
-    timing = {"every": setting.every, "stop_epoch": setting.stop_epoch, "fade_over": setting.fade_over}
+    timing: dict[str, Any] = {
+        "every": setting.every,
+        "stop_epoch": setting.stop_epoch,
+        "fade_over": setting.fade and setting.fade.epochs,
+    }
     return dataclasses.replace(base, reset=reset, **timing)

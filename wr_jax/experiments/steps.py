@@ -89,22 +89,23 @@ def train_epochs(epochs: Sequence[Epoch], classes: int, split: Split) -> list[tu
     lanes = [(epoch.state, epoch.key, epoch.done) for epoch in epochs]
     state, key, done = jax.tree.map(lambda *xs: jnp.stack(xs), *lanes) if mapped else lanes[0]
     order = np.stack([epoch.order for epoch in epochs], 1) if mapped else epochs[0].order
+    steps = config.fade_over and config.steps_for(len(split))  # Only a fade makes the program depend on them.
     for number, chunk in enumerate(chunks(split[order], min(config.batch_size, len(split)))):
         # Waiting keeps the host one chunk ahead of the device, and no more.
-        state = _train_chunk(config, classes, jax.block_until_ready(state), chunk, key, done, varying, number)
+        state = _train_chunk(config, classes, steps, jax.block_until_ready(state), chunk, key, done, varying, number)
     if not mapped:
         return [state]
     leaves, treedef = jax.tree.flatten(state)
     return [treedef.unflatten(lane) for lane in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_XLA)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3, compiler_options=_XLA)
 def _train_chunk(
-    config: Config, classes: int, state: Any, chunk: Chunk, key: Any, done: Any, varying: Any, number: int
+    config: Config, classes: int, steps: Any, state: Any, chunk: Chunk, key: Any, done: Any, varying: Any, number: int
 ) -> Any:
     network = make_network(config, classes)
     # An update takes the reset's key from the state.
-    optimizer = with_resets(config, network, chunk.images.shape[-3:], key[0] if key.ndim else key)
+    optimizer = with_resets(config, network, chunk.images.shape[-3:], key[0] if key.ndim else key, steps)
 
     def run(state: Any, images: Any, labels: Any, key: Any, done: Any, varying: Any) -> Any:
         noisy = network.clone(**{name: varying[name] for name in NOISES if name in varying})

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-import wr_jax as wr
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.epochs import first_state, next_epoch, refuse_untrainable
@@ -43,7 +42,7 @@ class Job:
     def is_finished(self, history: History) -> bool:
         """Whether a run with this history needs no more epochs."""
         config = self.config
-        is_fading = config.fade_over and len(history) < wr.fading_rate(config.fade_over).stop_epoch
+        is_fading = len(history) < (config.fade_end or 0)
         stops_early = stalled(history, "validation_loss", config.patience) and not is_fading
         return len(history) >= self.epochs or diverged(history) or stops_early or self.enough(history)
 

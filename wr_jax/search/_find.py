@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wr_jax._arguments import whole_number
+from wr_jax._timing import fading_rate
 from wr_jax.search._journal import read_trials, write_trials
 from wr_jax.search._result import Result, Setting, Trial
 from wr_jax.search._space import propose
@@ -22,6 +23,7 @@ def find_setting(
     layers: Sequence[str],
     *,
     epochs: int,
+    steps_per_epoch: int | None = None,
     trials: int = 20,
     rematches: int = 3,
     seed: int = 0,
@@ -39,6 +41,7 @@ def find_setting(
             each epoch. Keep the test set out of it.
         layers: Patterns for the layers that may be reset, from the input to the output.
         epochs: The length of a trial. Resets win late, so use the length that you will train for.
+        steps_per_epoch: The number of updates in an epoch, for `wr.fading_rate`.
         trials: The number of settings to try, with those already in `file`.
         rematches: The lowest of many trials may owe its place to luck. So it must then beat no resets with each of
             this many new seeds.
@@ -64,6 +67,7 @@ def find_setting(
     epochs, trials = whole_number("epochs", epochs, least=2), whole_number("trials", trials, least=2)
     seed, patience = whole_number("seed", seed, least=0), whole_number("patience", patience, least=1)
     rematches = whole_number("rematches", rematches, least=0)
+    fade = fading_rate(epochs, steps_per_epoch=steps_per_epoch) if fades else None
 
     arguments = {"layers": names, "epochs": epochs, "seed": seed, "patience": patience}
     done = [] if file is None else read_trials(Path(file), arguments)
@@ -82,7 +86,7 @@ def find_setting(
         return done[-1]
 
     tried = [trial for trial in done if trial.seed == seed]
-    while len(tried) < trials and (setting := propose(names, epochs, tried, seed, fades)) is not None:
+    while len(tried) < trials and (setting := propose(names, epochs, tried, seed, fade)) is not None:
         tried.append(run(setting, seed))
     leader = Result(tuple(tried)).best.setting
     seeds = range(seed + 1, seed + 1 + rematches) if leader.rates else ()

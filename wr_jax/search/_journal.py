@@ -62,8 +62,12 @@ def write_trials(file: Path, arguments: Mapping[str, Any], trials: Sequence[Tria
 
 
 def _to_json(setting: Setting) -> dict[str, Any]:
-    return setting._asdict() | {"rates": setting.starts} | ({"fade_over": over} if (over := setting.fade_over) else {})
+    timing = {"fade_over": fade.epochs, "steps_per_epoch": fade.steps_per_epoch} if (fade := setting.fade) else {}
+    return setting._asdict() | {"rates": setting.starts} | timing
 
 
-def _from_json(rates: dict[str, float], every: int, stop_epoch: int | None, fade_over: int | None = None) -> Setting:
-    return Setting({x: FadingRate(fade_over, r) if fade_over else r for x, r in rates.items()}, every, stop_epoch)
+def _from_json(
+    rates: dict[str, float], every: int, stop_epoch: Any, fade_over: Any = None, steps_per_epoch: Any = None
+) -> Setting:
+    faded = {layer: FadingRate(fade_over, rate, steps_per_epoch) for layer, rate in rates.items()}
+    return Setting(faded if fade_over else rates, every, stop_epoch)

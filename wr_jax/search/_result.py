@@ -24,12 +24,12 @@ class Setting(NamedTuple):
         return {layer: rate.start if isinstance(rate, FadingRate) else rate for layer, rate in self.rates.items()}
 
     @property
-    def fade_over(self) -> int | None:
-        """The `epochs` of the fading rates, if they fade."""
-        return next((rate.epochs for rate in self.rates.values() if isinstance(rate, FadingRate)), None)
+    def fade(self) -> FadingRate | None:
+        """One of the fading rates, if they fade. They differ only in their `start`."""
+        return next((rate for rate in self.rates.values() if isinstance(rate, FadingRate)), None)
 
     def __str__(self) -> str:
-        rates = " ".join(f"{layer}={rate}" for layer, rate in self.starts.items()) + ", fading" * bool(self.fade_over)
+        rates = " ".join(f"{layer}={rate}" for layer, rate in self.starts.items()) + ", fading" * bool(self.fade)
         return f"{rates}, every {self.every}, stop_epoch {self.stop_epoch}" if rates else "no resets"
 
 

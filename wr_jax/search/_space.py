@@ -1,5 +1,6 @@
 """Which setting to try next."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ _RATES = (0.0, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 1.0
 _ATTEMPTS = 100  # A sampler that repeats itself this often has no new setting left.
 
 
-def propose(layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: int, fades: bool) -> Setting | None:
+def propose(
+    layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: int, fade: FadingRate | None
+) -> Setting | None:
     """A setting that `trials` lacks. It depends only on the arguments, so a resumed search goes the same way."""
     tried = [trial.setting for trial in trials]
-    for opening in _openings(layers, epochs):
-        if opening not in tried and (fades or not opening.fade_over):
+    for opening in _openings(layers, epochs, fade):
+        if opening not in tried:
             return opening
     space = _space(layers, epochs)
     study = _study(int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0]))
@@ -30,20 +33,21 @@ def propose(layers: Sequence[str], epochs: int, trials: Sequence[Trial], seed: i
         asked = study.ask(space)
         point = asked.params
         rates = {layer: _RATES[point[f"rate {layer}"]] for layer in layers[-point["depth"] :]}
-        fade_over = epochs if fades and point["fades"] else None
-        if (setting := _setting(rates, point["every"], point["stop_epoch"], fade_over)) not in tried:
+        setting = _setting(rates, point["every"], point["stop_epoch"], fade if point["fades"] else None)
+        if setting not in tried:
             return setting
         study.tell(asked, trials[tried.index(setting)].loss)
     return None
 
 
-def _openings(layers: Sequence[str], epochs: int) -> Iterator[Setting]:
+def _openings(layers: Sequence[str], epochs: int, fade: FadingRate | None) -> Iterator[Setting]:
     """No resets; the fading rate, alone and with a little on earlier layers; then three forms of the paper's."""
     yield Setting({})
     last = dict.fromkeys(layers[-2:], 1.0)
-    yield _setting(last, 1, epochs, epochs)
-    earlier = reversed(list(zip(layers[-3::-1], (0.04, 0.02, 0.01), strict=False)))
-    yield _setting(dict(earlier) | last, 1, epochs, epochs)
+    if fade:
+        yield _setting(last, 1, epochs, fade)
+        earlier = reversed(list(zip(layers[-3::-1], (0.04, 0.02, 0.01), strict=False)))
+        yield _setting(dict(earlier) | last, 1, epochs, fade)
     stop_epoch = max(2, round(0.85 * epochs))
     for rate, every in ((1.0, 1), (0.3, 1), (1.0, _longest_period(epochs // 2))):
         yield _setting(dict.fromkeys(layers[-2:], rate), every, stop_epoch)
@@ -64,17 +68,17 @@ def _longest_period(epochs: int) -> int:
     return max(1, epochs // 3)
 
 
-def _setting(starts: dict[str, float], every: int, stop_epoch: int, fade_over: int | None = None) -> Setting:
+def _setting(starts: dict[str, float], every: int, stop_epoch: int, fade: FadingRate | None = None) -> Setting:
     """One spelling for each behaviour: no rates of 0, and `stop_epoch` just after the last reset."""
-    rates = {layer: FadingRate(fade_over, rate) if fade_over else rate for layer, rate in starts.items() if rate}
-    last = (min(stop_epoch, FadingRate(fade_over, 1.0).stop_epoch if fade_over else stop_epoch) - 1) // every * every
+    rates = {layer: dataclasses.replace(fade, start=rate) if fade else rate for layer, rate in starts.items() if rate}
+    last = (min(stop_epoch, fade.stop_epoch if fade else stop_epoch) - 1) // every * every
     return Setting(rates, every, last + 1) if rates and last else Setting({})
 
 
 def _point(layers: Sequence[str], setting: Setting) -> dict[str, Any]:
     reset = layers[min(map(layers.index, setting.rates)) :]
     rates = {f"rate {x}": int(np.abs(np.subtract(_RATES, setting.starts.get(x, 0))).argmin()) for x in reset}
-    timing = {"every": setting.every, "stop_epoch": setting.stop_epoch, "fades": bool(setting.fade_over)}
+    timing = {"every": setting.every, "stop_epoch": setting.stop_epoch, "fades": bool(setting.fade)}
     return {"depth": len(reset), **timing, **rates}
 
 
