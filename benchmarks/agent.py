@@ -9,7 +9,7 @@ import optax
 
 import wr_jax as wr
 from benchmarks.resets import JAX_HE, KEY, by_hand
-from benchmarks.timing import Row, looped, race
+from benchmarks.timing import Row, looped, race, warm_together
 
 NEVER, HE, ADAM = 10**6, wr.he_normal(), optax.adam(3e-4)
 BATCH = jax.random.normal(KEY, (256, 64))
@@ -79,7 +79,7 @@ def agent():
         ("vmap", chained, 4),
     ):
         optimizers = [ADAM, *(tx for tx, _ in forms.values())]
-        plain, *times = race(*(stepper(tx, transform, calls) for tx in optimizers), rounds=41)
+        plain, *times = race(*warm_together(*(stepper(tx, transform, calls) for tx in optimizers)), rounds=41)
         for (name, (_, cost)), each in zip(forms.items(), times, strict=True):
             work = f"A small step under `{transform}`, with {name}"
             yield Row(work, "the step without", each / calls, plain / calls, cost=cost)

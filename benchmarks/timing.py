@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -60,6 +61,13 @@ def race(*rivals, rounds=7):
             # On a CPU, XLA frees temporaries after it returns. That must not run in the next rival's time.
             time.sleep(min(0.2, times[at][-1] / 3) * ON_CPU)
     return [statistics.median(each) for each in times]
+
+
+def warm_together(*rivals):
+    """Calls jitted functions once, in threads, so that they compile on several cores."""
+    with ThreadPoolExecutor(1 if ON_CPU else len(rivals)) as pool:
+        list(pool.map(seconds, rivals))
+    return rivals
 
 
 def looped(step, state, *args, calls=1):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 
 import wr_jax as wr
-from benchmarks.timing import ON_CPU, Row, looped, race
+from benchmarks.timing import ON_CPU, Row, looped, race, warm_together
 
 KEY, ADAM, NEVER = jax.random.key(0), optax.adam(3e-4), 10**6
 WIDTH, TOKENS = (128, (4, 64)) if ON_CPU else (512, (16, 256))
@@ -47,7 +47,7 @@ def transformer():
         "`weights_reset`": (stepper(optax.chain(ADAM, reset)), 1.02),
         "`weights_reset` and a restart": (stepper(wr.with_restart(ADAM, reset)), 1.03),
     }
-    plain, *times = race(stepper(ADAM), *(side for side, _ in forms.values()), rounds=15)
+    plain, *times = race(*warm_together(stepper(ADAM), *(side for side, _ in forms.values())), rounds=15)
     for (name, (_, cost)), each in zip(forms.items(), times, strict=True):
         work = f"A step of a 6-layer transformer of width {WIDTH}, with {name}"
         yield Row(work, "the step without", each / 8, plain / 8, cost=cost)
