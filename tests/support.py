@@ -120,10 +120,10 @@ def method_forms(name, params, rates, units, init, tau=0.1, **extra_options):
     where, apply = rates if name in BY_RATE else units, getattr(wr.methods, f"apply_{name}")
     usage = [None if timed else wr.methods.initial_usage(units, utility)]
 
-    def pure(params, count, *, grad, inputs):
+    def pure(params, count, *, grad, inputs, before=None):
         if not timed:
             key = key_after(count)
-            params, usage[0] = apply(params, key, where, init, inputs=inputs, usage=usage[0], **options)
+            params, usage[0] = apply(params, key, where, init, inputs=inputs, usage=usage[0], before=before, **options)
             return params
         if name == "calibrated_partial_reset":
             usage[0] = _running_mean(usage[0], wr.methods.gradient_scores(grad, units))

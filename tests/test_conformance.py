@@ -296,8 +296,8 @@ def test_each_methods_transformation_agrees_with_its_pure_form(name, make):
     for count, ((params, grads), after) in enumerate(zip(seen, history, strict=True)):
         updates, state = optimizer.update(grads, state)
         updated = optax.apply_updates(params, updates)
-        whole = eqx.combine(updated, first) if make is equinox else updated
-        reset = arrays(pure(whole, count, grad=grads, inputs=(X,)))
+        before, whole = (eqx.combine(tree, first) if make is equinox else tree for tree in (params, updated))
+        reset = arrays(pure(whole, count, grad=grads, inputs=(X,), before=before))
         chex.assert_trees_all_close(after, reset, atol=1e-5)
         changed += [np.any(new != old) for old, new in zip(arrays(updated), reset, strict=True)]
     assert sum(changed) >= 4

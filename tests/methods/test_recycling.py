@@ -164,3 +164,14 @@ def test_replicas_with_their_own_batches_stay_equal_or_are_refused(name, form):
     chex.assert_trees_all_close(np.asarray(replicas("data")), np.stack([whole] * 4), atol=1e-5)
     with pytest.raises(ValueError, match="axis_name"):
         replicas(None)
+
+
+def test_continual_backprop_scores_the_activations_before_the_update_and_the_weights_after():
+    params, x = {"hidden": jnp.array([[1.0, 2.0]]), "head": jnp.ones((2, 1))}, jnp.ones((4, 1))
+    updates = {"hidden": jnp.full((1, 2), 10.0), "head": jnp.array([[2.0], [4.0]])}
+    units = wr.find_units(lambda p, x: jax.nn.relu(x @ p["hidden"]) @ p["head"], params, x)
+    tx = wr.methods.continual_backprop(units, HE, rng=KEY, decay=0.5)
+
+    _, state = tx.update(updates, tx.init(params), params, inputs=(x,))
+
+    np.testing.assert_allclose(state.usage["hidden"].utility, [0.5 * 1 * 3, 0.5 * 2 * 5])

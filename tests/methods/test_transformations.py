@@ -61,7 +61,7 @@ def test_with_restart_clears_the_history_of_replaced_weights_only(name):
     for _ in range(due + 1):
         history.append(step(optax.with_extra_args_support(optimizer), *history[-1]))
     for count, ((params, _), (updated, _)) in enumerate(itertools.pairwise(history)):
-        reset = pure(updated, count, grad=jax.grad(loss)(params), inputs=BATCH)
+        reset = pure(updated, count, grad=jax.grad(loss)(params), inputs=BATCH, before=params)
 
     _, state = run(wr.with_restart(optimizer, transformation(name, check=False)), due + 1)
 

@@ -87,7 +87,7 @@ class Transformation:
         inputs: From `params` and the keywords of `update`, to the keywords of the rule. `rng` is always among them.
         first_state: From `params`, to the rule's first state.
         measure: From the updated `params` and those keywords, to others in their place. It runs only when due.
-        observe: From the updated `params`, the rule's state and those keywords, to its state, on every update.
+        observe: From `params` before and after each update, the rule's state and those keywords, to its state.
         is_due: For a method that has no period: from the rule's state, to whether it acts.
         restarts: From the masks by path and the rule's state, to the masks of the weights whose optimizer starts
             again under `with_restart`. None if it never does.
@@ -156,7 +156,7 @@ class Transformation:
             return with_leaves(params, dict(zip(moving, arrays, strict=True)))
 
         if self.observe:
-            state = state._replace(method=self.observe(updated_params(), state.method, **inputs))
+            state = state._replace(method=self.observe(params, updated_params(), state.method, **inputs))
         if self.is_due:
             due = self.is_due(state.method)
         if self.check:

@@ -123,7 +123,7 @@ def calibrated_partial_reset(
         inputs=lambda params, extra: {"grad": gradient_of(extra, "calibrated_partial_reset")},
         first_state=lambda params: units_state(units, {x: jnp.ones(g.shape, "f4") for x, g in units.groups.items()}),
         measure=lambda params, grad: options,
-        observe=lambda params, state, grad: _averaged(state.usage, gradient_scores(grad, units), decay),
+        observe=lambda before, after, state, grad: _averaged(state.usage, gradient_scores(grad, units), decay),
         restarts=None,
     ).as_optax()
 

@@ -99,6 +99,7 @@ def apply_continual_backprop(
     *,
     inputs: Sequence[Any],
     usage: Mapping[str, Any],
+    before: Any = None,
     utility: Utility = "contribution",
     replacement_rate: float = 1e-4,
     decay: float = 0.99,
@@ -115,6 +116,8 @@ def apply_continual_backprop(
         initializers: As for `apply_redo`.
         inputs: As for `apply_redo`.
         usage: From `initial_usage`, and then from the last call.
+        before: The parameters before this step's update. If given, the activations are theirs, as in the authors'
+            code. Under `jit` that is faster too, as the gradient's forward pass has already computed them.
         utility: What each unit keeps a running mean of. "contribution" is its absolute activation times its mean
             absolute outgoing weight. "adaptable_contribution" is that of the authors' runs on MNIST and regression.
             It takes the activation's distance from its running mean, and divides by the mean absolute incoming
@@ -149,7 +152,8 @@ def apply_continual_backprop(
     found = {name: (len(x), jnp.shape(x[0])) for name, x in usage.items()} if isinstance(usage, Mapping) else None
     if found != {name: (size, group.shape) for name, group in units.groups.items()}:
         raise ValueError(f"`usage` does not fit these units. Start it with `initial_usage(units, {utility!r})`.")
-    state = _observe(units, options, axis_name, params, units_state(units, dict(usage)), inputs)
+    before = params if before is None else before
+    state = _observe(units, options, axis_name, before, params, units_state(units, dict(usage)), inputs)
     fixed = {"groups": units.groups, "options": options}
     params, state, *mask = apply_rule(
         _replace_owed, settings, params, key, fixed, state=state, due=_owes_a_unit(state), return_mask=return_mask
@@ -172,7 +176,8 @@ def continual_backprop(
     """`apply_continual_backprop` as an optax transformation.
 
     Pass every update its batch: `tx.update(grads, opt_state, params, inputs=(x,))`. The method has no period, so the
-    model is run on every batch, and the state's `epoch` counts updates.
+    state's `epoch` counts updates. It needs the activations of every batch. Under `jit` it shares them with the
+    gradient, if the loss calls the model as `find_units` did; otherwise it runs the model again.
 
     Args:
         units: As for `apply_continual_backprop`.
@@ -267,8 +272,10 @@ def _without_shifted_biases(groups: Mapping[str, Group], masks: dict[str, Any], 
     return {path: jnp.where(is_new.get(path, True), mask, False) for path, mask in masks.items()}
 
 
-def _observe(units: Units, options: _Options, axis_name: Any, params: Any, state: UnitsState, inputs: Any) -> Any:
-    """The state after one more batch."""
+def _observe(
+    units: Units, options: _Options, axis_name: Any, before: Any, params: Any, state: UnitsState, inputs: Any
+) -> Any:
+    """The state after one more batch, from the activations `before` its update and the weights after it."""
 
     def measure(group: Group, matrix: jax.Array) -> Any:
         places = matrix.reshape(*group.shape[:-1], _places(group), -1, group.shape[-1])
@@ -276,7 +283,7 @@ def _observe(units: Units, options: _Options, axis_name: Any, params: Any, state
             places if isinstance(state.usage[group.name], AdaptableUsage) else jnp.abs(places).mean(-2, keepdims=True)
         )
 
-    activations, weights = measure_batch(measure, units, params, inputs, axis_name), by_path(params)
+    activations, weights = measure_batch(measure, units, before, inputs, axis_name), by_path(params)
     used = {part.path: weights[part.path] for x in units.groups.values() for part in x.kernels + x.outgoing}
     return _age(axis_name, units.groups, activations, used, state.usage, options)
 
