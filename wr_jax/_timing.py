@@ -20,8 +20,8 @@ _LONGEST_FADE = 10_000  # Updates.
 def when(flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`fn(carry)` if `flag`, else `carry` at no cost.
 
-    Under `vmap`, `jax.lax.cond` would run `fn` on every step. This runs it only when some lane needs it, and each
-    lane follows its own flag. Outside `jit` it is a Python `if`.
+    Under `vmap`, `jax.lax.cond` would run `fn` on every step. This runs it only when one of the mapped runs
+    needs it, and each follows its own flag. Outside `jit` it is a Python `if`.
 
     Args:
         flag: One boolean, traced or not.

@@ -106,6 +106,18 @@ def test_search_never_reads_a_test_image_resumes_and_prints_a_command_that_works
         command(*options, "--epochs", 8, "--dropout", 0.5)
 
 
+def test_a_short_run_with_auto_says_so_and_how_to_extend_it(tmp_path, capsys):
+    options = ["train", "--data", "digits", "--out", tmp_path, "--reset", "auto", "--learning-rate", 1e-3]
+    command(*options, "--epochs", 3)
+    assert "still falling" in capsys.readouterr().out
+
+    with pytest.raises(SystemExit, match="add --fade-over 3"):
+        command(*options, "--epochs", 4)
+    command(*options, "--epochs", 4, "--fade-over", 3)
+
+    assert len(Run(tmp_path).history()) == 4
+
+
 def test_auto_trains_through_its_fade_and_keeps_the_best_weights(tmp_path):
     options = ["--data", "digits", "--label-noise", 0.6, "--learning-rate", 3e-3, "--epochs", 20, "--out", tmp_path]
 

@@ -41,7 +41,7 @@ def weights_reset(
     checkpoints at the end of an epoch see trained weights.
 
     `update` needs `params`, and takes two optional keywords: `epoch` (see `steps_per_epoch`), and `rng`,
-    which overrides the stored key. Under `vmap` over seeds, pass each lane's key that way.
+    which overrides the stored key. Under `vmap` over seeds, pass each seed's key that way.
 
     Args:
         rates: As for `reset`. A rate may also be an optax schedule of `e`.

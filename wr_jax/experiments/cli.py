@@ -34,6 +34,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
         epochs: Train until this many are complete.
     """
     from wr_jax.experiments.data import load
+    from wr_jax.experiments.history import best
     from wr_jax.experiments.progress import summary, train_with_progress
     from wr_jax.experiments.store import Run, fingerprints_in
     from wr_jax.experiments.train import Job
@@ -46,7 +47,15 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     data.check_paths(out)
     dataset = load(data, fingerprints_in(out))
     console.print(dataset.summary())
+    if config.patience:
+        held = dataset.with_validation(config.validation_share)
+        console.print(f"Training on {len(held.train):,} images, and validating on {len(held.validation):,}.")
     history = train_with_progress([Job(config, out, epochs)], dataset, print_epochs=True)[0]
+    if config.fade_over and config.patience and best(history, "validation_loss") is history[-1]:
+        console.print(
+            "The validation loss was still falling at the end. Resets do harm in a run that is too short to overfit, "
+            "so train for more epochs in a new folder, or without --reset."
+        )
     console.print(f"{summary(history)}\nSaved {out / 'history.csv'}")
 
 

@@ -112,6 +112,11 @@ class Run:
             changes.append("the classes have other names")
         elif config.patience and self.data.split_seed != data.split_seed:
             changes.append("the validation split differs")
+        faded = self.config.fade_over
+        if faded and config.fade_over == config.patience != faded == self.config.patience and len(changes) == 2:
+            raise UserError(
+                f"{self.folder} holds a run that fades over {faded} epochs. To go on, add --fade-over {faded}."
+            )
         if changes:
             raise UserError(f"{self.folder} holds another run: {'; '.join(changes)}. Choose another --out.")
 
