@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ from jax.core import Tracer
 from wr_jax._arguments import INT32_MAX, whole_number
 from wr_jax._select.paths import ARRAY_TYPES, outside_equinox, with_leaves
 
-Carry = TypeVar("Carry")
 _LONGEST_FADE = 10_000  # Updates.
 
 
-def when(flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def when[Carry](flag: Any, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`fn(carry)` if `flag`, else `carry` at no cost.
 
     Under `vmap`, `jax.lax.cond` would run `fn` on every step. This runs it only when one of the mapped runs

@@ -47,19 +47,13 @@ class Program:
 
 def trace(fn: Callable[..., list[Any]], *args: Any) -> Program:
     """`fn` as it is now, without the work that its results do not need."""
-    closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)  # A new function, whose trace JAX has not cached.
-    jaxpr = open_jaxpr(closed)
+    jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*args)  # A new function, whose trace JAX has not cached.
     inputs, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
-    jaxpr, used = dce_jaxpr(
+    pruned, used = dce_jaxpr(
         Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names), [True] * len(jaxpr.outvars)
     )
-    code = Code(jaxpr, _structure(jaxpr), tuple(used[len(closed.consts) :]))
-    return Program(code, list(itertools.compress(closed.consts, used)))
-
-
-def open_jaxpr(jaxpr: Any) -> Any:
-    """JAX 0.10 wraps a jaxpr that has constants in a class of its own."""
-    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+    code = Code(pruned, _structure(pruned), tuple(used[len(jaxpr.consts) :]))
+    return Program(code, list(itertools.compress(jaxpr.consts, used)))
 
 
 def _digest(array: Any) -> Hashable:
@@ -73,12 +67,12 @@ def _structure(value: Any) -> Hashable:
         return tuple(map(_structure, value))
     if not hasattr(value, "eqns"):
         return value
-    jaxpr, numbers = open_jaxpr(value), {}
+    jaxpr, numbers = value, {}
 
     def name(x: Any) -> Hashable:
         return x.aval, _digest(x.val) if type(x) is Literal else numbers.setdefault(x, len(numbers))
 
-    parts: list[Hashable] = [*map(_digest, getattr(value, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
+    parts: list[Hashable] = [*map(_digest, jaxpr.consts), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         # A custom derivative is a new closure in each trace, and has no part in the values.
         params = equation.params["call_jaxpr"] if "call_jaxpr" in equation.params else tuple(equation.params.items())

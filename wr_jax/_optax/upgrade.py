@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from optax.tree import zeros_like
 from wr_jax._optax.history import Moment, find_moments
 from wr_jax._optax.state import RestartState, WeightsResetState
 
-Tree = TypeVar("Tree")
-
 # Checkpoints know these by the names and the order of their fields.
 _Watch = collections.namedtuple("Watch", "pending places old target pace moved others widened")
 _Reset = collections.namedtuple("WeightsResetState", "epoch step rng stored watch")
@@ -21,7 +19,7 @@ _Units = collections.namedtuple("UnitsState", (*_Reset._fields, "dormant", "usag
 _Restart = collections.namedtuple("RestartState", "optimizer_state link_state initial decay born just_reset")
 
 
-def upgrade_state(load: Callable[[Any], Any], like: Tree) -> Tree:
+def upgrade_state[Tree](load: Callable[[Any], Any], like: Tree) -> Tree:
     """Opens a checkpoint of release 0.1 or 0.2.
 
     Training goes on from where it was, with the same keys. Those releases did not store `resets` and `replaced`,

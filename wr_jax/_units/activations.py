@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from wr_jax._draw.program import open_jaxpr
 from wr_jax._sharding import with_auto_axes
 from wr_jax._units.groups import Group
 from wr_jax._units.trace import body_of, scan_layout
@@ -16,10 +15,10 @@ from wr_jax._units.trace import body_of, scan_layout
 Place = tuple[int, ...]
 
 
-def run(closed: Any, arguments: Sequence[Any], places: set[Place]) -> tuple[list[Any], dict[Place, Any]]:
+def run(jaxpr: Any, arguments: Sequence[Any], places: set[Place]) -> tuple[list[Any], dict[Place, Any]]:
     """A jaxpr's outputs, and the arrays at `places`. Those in a scan are stacked."""
-    jaxpr, kept = open_jaxpr(closed), {}
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *arguments], strict=True))
+    kept = {}
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *arguments], strict=True))
 
     def read(var: Any) -> Any:
         return var.val if type(var) is Literal else known[var]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from wr_jax._draw.program import open_jaxpr
 from wr_jax._units.axes import Axis, atoms, concatenated, cut, factored, has_view, mark, merged, tie
 
 # Marks that are facts. Any other is a reason to leave an axis out.
@@ -126,7 +125,6 @@ class Step(NamedTuple):
 
 def follow(jaxpr: Any, inputs: Sequence[Value], reads: list[Read], place: Any = (), scans: Any = ()) -> list[Value]:
     """The outputs of a jaxpr. Appends each product with weights to `reads`."""
-    jaxpr = open_jaxpr(jaxpr)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def value(var: Any) -> Value:
@@ -164,7 +162,6 @@ def body_of(params: dict[str, Any]) -> Any:
 
 def scan_layout(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
     """Where a scan's carry starts and ends among its inputs, given their shapes and those of its outputs."""
-    body = open_jaxpr(body)
     end = sum(len(shape) == len(constant(var).shape) for shape, var in zip(inputs, body.invars, strict=True))
     carries = sum(len(shape) == len(constant(var).shape) for shape, var in zip(outputs, body.outvars, strict=True))
     return end - carries, end
