@@ -116,6 +116,7 @@ def test_no_cache_keeps_a_users_objects_alive():
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda init: init, lambda init: wr.from_init(lambda key: init(key, W.shape))])
 def test_a_traced_spread_does_not_leak(wrap):
     def spreads(std):

@@ -39,6 +39,7 @@ def through_orbax(state, like, path):
         return checkpointer.restore(path, like)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join", [optax.chain, wr.with_restart])
 def test_a_checkpoint_on_either_side_of_a_reset_resumes_bit_identically(join, tmp_path):
     def make(seed):
@@ -68,6 +69,7 @@ def load_with_flax(path):
     return lambda like: flax.serialization.from_bytes(like, path.with_suffix(".msgpack").read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.parametrize("name", setups(1))
 def test_a_checkpoint_of_release_0_2_opens_and_trains_on(name, released):
@@ -107,6 +109,7 @@ def test_states_of_release_0_2_that_were_stacked_by_vmap(released):
     chex.assert_trees_all_close(jax.tree.map(lambda x: x[1], stacked), single, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_folder_of_release_0_2_resumes_by_itself(released):
     run, digits = Run(released / "run"), load(DataConfig("digits"))
     stored = run.history()

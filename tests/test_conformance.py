@@ -231,6 +231,7 @@ def put(state, params):
     return params, state[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
 def test_the_three_forms_agree_with_a_plain_loop(make):
     framework, optimizer = make(), optax.sgd(0.05, momentum=0.9)
@@ -255,6 +256,7 @@ def test_the_three_forms_agree_with_a_plain_loop(make):
     chex.assert_trees_all_close(chained, late, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [containers, haiku, linen, flax_nnx, equinox])
 def test_with_restart_returns_to_stored_weights(make):
     framework = make()
@@ -303,6 +305,7 @@ def test_each_methods_transformation_agrees_with_its_pure_form(name, make):
     assert sum(changed) >= 4
 
 
+@pytest.mark.slow
 def test_a_bfloat16_equinox_model_stays_bfloat16():
     framework = equinox(jnp.bfloat16)
     init = wr.from_init(framework.init)

@@ -33,6 +33,7 @@ def snippets(page):
     return SimpleNamespace(**scope)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linen_chain", "nnx_restart", "scan_over_seeds", "sharded_transformer"])
 def test_example_learns(name):
     assert example(name)["accuracy"] > 0.85
@@ -139,6 +140,7 @@ def test_the_notebook_runs_and_its_resets_help():
     assert plots.plot_curves({"loss": scope["curves"]})._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
@@ -148,6 +150,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     snippets(page)
 
 
+@pytest.mark.slow
 def test_the_recipes_for_agents_reach_the_target_and_the_optimizer():
     page = snippets(ROOT / "docs" / "plasticity.md")
     params = page.fresh.fn(page.rng)

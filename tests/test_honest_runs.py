@@ -25,6 +25,7 @@ PROJECTIONS = {
 EPOCHS = 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_honest_run_resets_on_time(seed):
     random = np.random.default_rng(seed)

@@ -63,6 +63,7 @@ PYTORCH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", [HE, jax.nn.initializers.he_uniform(), lambda *arguments: HE(*arguments)])
 @pytest.mark.parametrize("pattern", ["**", "**/*weight*"])
 def test_torch_layout_gives_each_leaf_its_own_start(init, pattern):
@@ -115,6 +116,7 @@ def entries(error):
     return [(words, eval(code, {"wr": wr, "jax": jax, "initializer": SMALL})) for words, code in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reach", ["layer", "wildcard"])
 @pytest.mark.parametrize(
     ("shapes", "init", "reason", "choice", "expected"),

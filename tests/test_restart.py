@@ -88,6 +88,7 @@ def assert_exact(optimizer, mask, **options):
         assert np.all(lengths((ours - plain)[:, ~replaced]) <= 1e-6 * lengths(plain[:, ~replaced]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS))
 def test_every_optimizer_of_optax_does_what_the_manual_says(name):
@@ -111,6 +112,7 @@ def test_the_manual_lists_no_other_optimizer():
     assert VERDICTS.keys() == OPTIMIZERS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "scale"),
     [
@@ -175,6 +177,7 @@ def test_other_dtypes(dtype):
     np.testing.assert_allclose(jnp.real(updates).astype("f4"), -1, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_until_a_restart_it_is_the_optimizer():
     optimizer = optax.chain(optax.adamw(optax.linear_schedule(1e-2, 0, 9)), optax.contrib.reduce_on_plateau())
     plain = run(optimizer, 3, extra=lambda _: {"value": 1.0})[0]

@@ -121,6 +121,7 @@ def test_selection_agrees_with_the_rules_written_plainly(params, rates):
             assert rates_of(scalars, ordered) == {path: max(values, default=0) for path, values in winners.items()}
 
 
+@pytest.mark.slow
 @hypothesis.settings(SEEDED, max_examples=15)
 @hypothesis.given(trees, st.floats(0, 1), st.floats(0, 1), st.integers(0, 2**31 - 1))
 def test_reset_replaces_exactly_its_mask_and_a_higher_rate_replaces_more(params, rate, other, seed):

@@ -43,6 +43,7 @@ def assert_same_shardings(tree, like):
         assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "rate"), [("ours", 0.5), ("ours", 1.0), ("jax", 0.5), ("from_init", 1.0)])
 def test_reset_stays_on_each_device(shard, source, rate):
     place, context = shard
@@ -87,6 +88,7 @@ def train(tx, params, before=lambda params, step: params):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["reset_if_due", "chain", "with_restart"])
 def test_the_scheduled_forms_match_one_device(shard, form):
     place, context = shard
@@ -108,6 +110,7 @@ def test_the_scheduled_forms_match_one_device(shard, form):
     chex.assert_trees_all_close(jax.device_get(after), jax.device_get(expected), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_frozen_leaf_is_found_across_devices(shard):
     place, context = shard
     tx = optax.chain(
@@ -121,6 +124,7 @@ def test_a_frozen_leaf_is_found_across_devices(shard):
     assert np.abs(after["a"]["bias"]).max() < 0.02
 
 
+@pytest.mark.slow
 def test_a_restart_by_hand_keeps_the_shardings(shard):
     place, context = shard
     tx, params = wr.restartable(optax.inject_hyperparams(optax.adam)(1e-2)), place(model(KEY))
@@ -156,6 +160,7 @@ def test_shard_map_refuses_a_shard_and_takes_a_replica():
     np.testing.assert_allclose(mapped(four_updates, jax.P()), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_processes_each_reset_their_own_shards():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -78,6 +78,7 @@ def test_quantile_matches_scipy():
     np.testing.assert_allclose(HE(KEY, (2, 50_000)), cut_normal(1).ppf(uniform), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["he_normal", "glorot_normal"])
 @pytest.mark.parametrize(
     ("shape", "axes"),

@@ -116,6 +116,7 @@ def test_counting_goes_on_past_the_range_of_int32():
     assert state[1].epoch == 8 and np.any(params["head"]["kernel"] == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -162,6 +163,7 @@ def test_after_multisteps_it_counts_every_batch():
     assert resets_in(history) == [4, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "resets"),
     [(lambda tx: optax.MultiSteps(tx, 2), [5, 6, 9]), (lambda tx: optax.apply_if_finite(tx, 3), [4, 8])],
@@ -227,6 +229,7 @@ def each_kernel(fn):
     return lambda params: jax.tree.map(lambda w: fn(w) if w.ndim == 2 else w, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "project",
     [
@@ -247,6 +250,7 @@ def test_a_projection_is_not_taken_for_a_fault(project):
     assert state[1].epoch == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "project",
     [
@@ -277,6 +281,7 @@ def test_mixed_precision():
     assert resets_in(run(guarded, 5, network(jnp.bfloat16), extra=lambda step: {"epoch": step // 3})[0]) == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", [HE, jax.nn.initializers.normal(), "from_init", "from_params"])
 def test_strict_settings_of_jax_outside_jit(init):
     params, step = network(), jnp.int32(3)
@@ -438,6 +443,7 @@ def test_stored_weights_are_not_compiled_in():
     assert len(program) < params["w"].nbytes / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join", [optax.chain, wr.with_restart])
 def test_a_scan_mapped_over_seeds_and_rates_compiles_once(join):
     def whole_run(key, rate):

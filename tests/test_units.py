@@ -47,6 +47,7 @@ def assert_units_are_separate(apply, params, units, *inputs):
         assert np.abs(apply(changed(params), *inputs) - before).max() > 1e-5, group.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HIDDEN)
 def test_each_kind_of_block(kind):
     model = Block(kind)
@@ -61,6 +62,7 @@ def test_each_kind_of_block(kind):
     assert [each["dormant"].shape for each in map(measures.get, units.groups)] == [x[:-1] for x in HIDDEN[kind]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_architectures(seed):
     model = random_network(seed)
@@ -109,6 +111,7 @@ def flat_autoencoder():
     return apply, params, X, {"W_enc": (20,)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [equinox, haiku, flax_nnx, flat_autoencoder])
 def test_any_framework_and_any_names(make):
     apply, params, x, expected = make()

@@ -17,6 +17,7 @@ ONES = jax.nn.initializers.ones
 IMAGES = np.random.default_rng(0).normal(size=(16, 4, 4, 8)).astype("f4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HIDDEN)
 def test_silent_units_are_recycled_and_the_output_stays(kind):
     model, random = Block(kind), np.random.default_rng(1)
@@ -63,6 +64,7 @@ def convolutional():
     )
 
 
+@pytest.mark.slow
 def test_a_unit_is_recycled_with_its_norm_and_from_every_reader():
     params, units, fresh = convolutional()
     params["norm"]["bias"][[1, 4]] = -100
@@ -88,6 +90,7 @@ def test_continual_backprop_averages_the_products_across_a_flatten():
     np.testing.assert_allclose(usage["conv"].utility, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_member_of_an_ensemble_replaces_its_own_share():
     model = Block("ensemble")
     params = model.init(KEY, IMAGES)
@@ -99,6 +102,7 @@ def test_each_member_of_an_ensemble_replaces_its_own_share():
     assert (usage.age == 0).sum(1).tolist() == [3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "ensemble", "stack"])
 def test_a_constant_unit_leaves_its_output_in_the_next_bias_whose_history_stays(kind):
     def layer(x, p):
@@ -134,6 +138,7 @@ def relu_network(params, x):
     return jax.nn.relu(x @ params["body"]["kernel"] + params["body"]["bias"]) @ params["head"]["kernel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["pmap", "shard_map"])
 @pytest.mark.parametrize("name", ["redo", "continual_backprop"])
 @several_devices

@@ -53,6 +53,7 @@ def run(tx, steps, params=None):
     return params, state
 
 
+@pytest.mark.slow
 @each_method
 def test_with_restart_clears_the_history_of_replaced_weights_only(name):
     optimizer, pure = optax.sgd(0.05, momentum=0.9), method_forms(name, network(), RATES, UNITS, HE)[1]
@@ -177,6 +178,7 @@ def test_the_state_reports_the_dormant_share(name):
     assert state[1].dormant == {"body": 6 / 16}
 
 
+@pytest.mark.slow
 @each_method
 def test_a_head_whose_task_has_not_begun_is_left_alone(name):
     params = network() | {"later": {"kernel": jnp.ones((16, 2))}}
@@ -188,6 +190,7 @@ def test_a_head_whose_task_has_not_begun_is_left_alone(name):
     assert state[1].replaced["later/kernel"] == 0 < state[1].replaced["head/kernel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["body", "head"])
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in BY_RATE])
 def test_a_unit_is_not_recycled_by_half(name, frozen):
@@ -198,6 +201,7 @@ def test_a_unit_is_not_recycled_by_half(name, frozen):
     chex.assert_trees_all_close(params, run(optimizer, 5)[0], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_GRADIENT)
 def test_a_stock_train_state_needs_no_keyword_under_with_restart(name):
     tx = wr.with_restart(optax.sgd(0.1), transformation(name))
@@ -239,6 +243,7 @@ def test_the_mask_of_a_pure_form_is_what_it_replaced(name):
     chex.assert_trees_all_equal(mask, jax.tree.map(np.not_equal, after, params))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @each_method
 def test_strict_settings_of_jax(name, dtype):
