@@ -15,7 +15,7 @@ from benchmarks.resets import KERNEL, KEY
 from benchmarks.timing import ON_CPU, Row, looped, race, seconds
 from wr_jax.experiments.config import Config, DataConfig
 from wr_jax.experiments.data import Dataset, Split
-from wr_jax.experiments.train import Job, train_together
+from wr_jax.experiments.train import train
 
 
 def callback():
@@ -78,7 +78,7 @@ def _epoch(work, size, classes, train_count, test_count, target):
         with tempfile.TemporaryDirectory() as folder:
             marks.append(time.perf_counter())
             config = Config(reset=("dense=1", "dense_1=1"), bfloat16=bfloat16)
-            train_together([Job(config, Path(folder), 1 + rounds)], data, on_epoch)
+            train(config, data, Path(folder), 1 + rounds, on_epoch=on_epoch)
         medians = statistics.median(times[1:]), statistics.median(peer[1:])
         if bfloat16:
             yield Row("The same, with `--bfloat16`", "Keras, in float32", *medians)

@@ -262,28 +262,11 @@ def test_the_whole_paper_is_35_runs(tmp_path):
         study.Study(tmp_path, name, e.epochs, (0,), base, None, None) for name, e in protocol.EXPERIMENTS.items()
     ]
 
-    runs = reproduce._runs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows])
+    jobs = reproduce._jobs(studies, [row for e in protocol.EXPERIMENTS.values() for row in e.rows])
 
     # 12 rows of Table 2, 13 more of Table 3, and both kinds of run at 5 more widths.
-    assert len(runs) == len({shared.run.folder for shared in runs}) == 35
+    assert len(jobs) == len({job.run.folder for job in jobs}) == 35
     assert all(protocol.published("cifar100", row)[1] for row in protocol.EXPERIMENTS["table3"].rows)
-
-
-@pytest.mark.slow
-def test_an_accelerator_gets_the_runs_of_a_table_in_groups(tmp_path, monkeypatch):
-    sizes = []
-
-    def spy(epochs, *_):
-        sizes.append(len(epochs))
-        return [epoch.state for epoch in epochs]
-
-    monkeypatch.setattr(reproduce, "most_mapped", lambda *_: 2)
-    monkeypatch.setattr("wr_jax.experiments.train.train_epochs", spy)
-    rows = "base", "weights_reset", "dropout_0.5"
-
-    command("reproduce", "table3", "--data", "digits", "--out", tmp_path, "--epochs", 2, "--rows", *rows)
-
-    assert sizes == [2, 2, 1, 1] and all(float(table(tmp_path, "table3")[row]["test loss"]) > 0 for row in rows)
 
 
 def test_a_sweep_goes_on_after_a_run_diverges(tmp_path):

@@ -43,9 +43,6 @@ def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
     def start():
         return jax.tree.map(jax.numpy.array, first), make_optimizer(config).init(first)
 
-    def epoch(state, split):
-        return steps.train_epochs([steps.Epoch(config, state, np.arange(len(split)), key, 0)], 10, split)[0]
-
     (params, state), loss = start(), jax.jit(training_loss, static_argnums=(0, 1))
     for at in range(0, count, 32):
         batch = data[at : at + 32]
@@ -53,11 +50,11 @@ def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
         ours = loss(network, l1l2, params, key, images, batch.labels, np.ones(len(batch), bool))
         theirs.reset_metrics()
         assert float(ours) == pytest.approx(float(theirs.train_on_batch(images, batch.labels)), abs=1e-4)
-        params, state = epoch((params, state), batch)
+        params, state = steps.train_epoch(network, config, params, state, batch, key)
 
     # In float32, rounding can flip one ReLU, and Adam then moves a few weights by whole steps of 1e-4.
     if dtype == "float64":
-        params = epoch(start(), data)[0]
+        params = steps.train_epoch(network, config, *start(), data, key)[0]
         for name in LAYERS:
             for leaf, expected in zip(("kernel", "bias"), theirs.get_layer(name).get_weights(), strict=True):
                 np.testing.assert_allclose(params[name][leaf], expected, atol=1e-5)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -22,7 +21,7 @@ from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.history import diverged
 from wr_jax.experiments.model import Network
 from wr_jax.experiments.store import Run, RunBusy
-from wr_jax.experiments.train import Job, facts_of, load_model, train, train_together
+from wr_jax.experiments.train import facts_of, load_model, train
 
 CONFIG = Config(reset=("dense=1", "dense_1=0.5"), learning_rate=1e-3)
 OPTIONS = ["--data", "digits", "--reset", "dense=1", "dense_1=0.5", "--learning-rate", "1e-3"]
@@ -83,12 +82,12 @@ def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, 
 def test_each_epoch_is_a_new_shuffle_that_covers_every_example_once(digits, tmp_path, monkeypatch):
     orders = []
 
-    def spy(epochs, classes, split):
-        rows = dataclasses.replace(split, labels=split.rows)[epochs[0].order]
+    def spy(network, config, params, opt_state, split, *_):
+        rows = dataclasses.replace(split, labels=split.rows)
         orders.append(np.concatenate([c.labels[: c.batches][c.counted[: c.batches]] for c in steps.chunks(rows, 7)]))
-        return [epochs[0].state]
+        return params, opt_state
 
-    monkeypatch.setattr("wr_jax.experiments.train.train_epochs", spy)
+    monkeypatch.setattr(epochs, "train_epoch", spy)
     train(CONFIG, digits, tmp_path, 2)
 
     assert sorted(orders[0]) == sorted(orders[1]) == sorted(digits.train.rows)
@@ -110,7 +109,7 @@ def test_history_is_the_loss_of_the_final_weights_on_whole_splits(digits, tmp_pa
 
 
 def test_resets_follow_every_and_stop_epoch(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr("wr_jax.experiments.train.train_epochs", lambda epochs, *_: [epochs[0].state])
+    monkeypatch.setattr(epochs, "train_epoch", lambda network, config, params, state, *_: (params, state))
 
     history = train(dataclasses.replace(CONFIG, every=2, stop_epoch=6), digits, tmp_path, 8)
 
@@ -177,52 +176,6 @@ def test_each_method_acts_when_due_learns_and_resumes(options, digits, tmp_path)
     assert [row["test_loss"] for row in whole] != pytest.approx(plain, rel=1e-2)
     assert whole[-1]["test_accuracy"] > 0.8
     assert losses(train(config, digits, tmp_path / "parts", 5)) == losses(whole)
-
-
-@pytest.mark.slow
-def test_runs_that_are_mapped_together_equal_those_trained_alone(tmp_path):
-    """With SGD and few steps, so that rounding does not grow."""
-    data = load(DataConfig("digits", train_per_class=7))
-    changes = [
-        {"reset": ("dense=0.5",), "seed": 1},
-        {"dropout": 0.5, "dropout_dense": 0.2, "l1l2": 0.001},
-        {"gaussian_noise": 0.5},
-        {"gaussian_noise": 0.5, "gaussian_dropout": 0.3},
-    ]
-    configs = [Config(optimizer="sgd", learning_rate=0.02, width=32, **each) for each in changes]
-    jobs = [Job(config, tmp_path / str(n), (3, 2, 4, 1)[n]) for n, config in enumerate(configs)]
-    train(configs[0], data, jobs[0].folder, 1)
-
-    together = train_together(jobs, data)
-
-    def kernel(folder):
-        return load_model(folder)[1]["params"]["conv2d_3"]["kernel"]
-
-    for job, history in zip(jobs, together, strict=True):
-        alone = train(job.config, data, folder := tmp_path / "alone" / job.folder.name, job.epochs)
-        first = epochs.first_state(job.config, Network(10, 32), data.train)["params"]["conv2d_3"]["kernel"]
-        assert [row["train_loss"] for row in history] == pytest.approx([row["train_loss"] for row in alone], abs=1e-3)
-        assert np.linalg.norm(kernel(job.folder) - kernel(folder)) < 0.05 * np.linalg.norm(kernel(folder) - first)
-        assert Run(job.folder).history() == history
-
-
-def test_slow_checkpoints_are_spaced_out_and_the_last_is_kept(digits, tmp_path, monkeypatch):
-    saved, save, clock = [], Run.save, [0]
-
-    def slow_save(run, state, history):
-        clock[0] += 1
-        saved.append(len(history))
-        save(run, state, history)
-
-    def epoch_of_7_seconds(epochs, *_):
-        clock[0] += 7
-        return [epochs[0].state]
-
-    monkeypatch.setattr(Run, "save", slow_save)
-    monkeypatch.setattr("wr_jax.experiments.train.train_epochs", epoch_of_7_seconds)
-    monkeypatch.setattr("wr_jax.experiments.train.time", SimpleNamespace(perf_counter=lambda: clock[0]))
-
-    assert train(CONFIG, digits, tmp_path, 8) == Run(tmp_path).history() and saved == [1, 4, 7, 8]
 
 
 def test_early_stopping_keeps_the_best_weights(tmp_path):

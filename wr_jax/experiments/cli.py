@@ -37,7 +37,6 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     from wr_jax.experiments.history import best
     from wr_jax.experiments.progress import summary, train_with_progress
     from wr_jax.experiments.store import Run, fingerprints_in
-    from wr_jax.experiments.train import Job
 
     require(epochs >= 1, "epochs", epochs, "at least 1")
     require(not (out / "trials.json").exists(), "out", out, "a folder that does not hold a search")
@@ -50,7 +49,7 @@ def train(data: _Data, out: Path, config: Annotated[Config, tyro.conf.arg(name="
     if config.patience:
         held = dataset.with_validation(config.validation_share)
         console.print(f"Training on {len(held.train):,} images, and validating on {len(held.validation):,}.")
-    history = train_with_progress([Job(config, out, epochs)], dataset, print_epochs=True)[0]
+    history = train_with_progress(config, dataset, out, epochs, print_epochs=True)
     if config.fade_over and config.patience and best(history, "validation_loss") is history[-1]:
         console.print(
             "The validation loss was still falling at the end. Resets do harm in a run that is too short to overfit, "
@@ -149,5 +148,5 @@ def main(args: Sequence[str] | None = None) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"wr-jax: {error}")
     except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes from the last checkpoint.")
+        console.print("Stopped. The same command resumes where it stopped.")
         sys.exit(130)

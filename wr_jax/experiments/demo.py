@@ -7,7 +7,6 @@ from wr_jax.experiments.console import console
 from wr_jax.experiments.data import load
 from wr_jax.experiments.outputs import write_figure
 from wr_jax.experiments.progress import summary, train_with_progress
-from wr_jax.experiments.train import Job
 from wr_jax.plots import plot_curves
 
 _EPOCHS = 25
@@ -28,7 +27,7 @@ def run_demo(out: Path) -> None:
     )
     data, histories = load(DataConfig("digits", label_noise=0.3)), {}
     for name, config in _RUNS.items():
-        histories[name] = train_with_progress([Job(config, out / name.replace(" ", "_"), _EPOCHS)], data)[0]
+        histories[name] = train_with_progress(config, data, out / name.replace(" ", "_"), _EPOCHS)
         console.print(f"{name:>14}: {summary(histories[name])}")
     panels = {
         column.replace("_", " "): {name: [row[column] for row in rows] for name, rows in histories.items()}

@@ -1,4 +1,4 @@
-"""A run's first state, and the start of each epoch. Everything random follows from the seed and the epoch's number."""
+"""A run's state, and how an epoch moves it on. Everything random follows from the seed and the epoch's number."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from wr_jax.experiments.data import Split
 from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.model import Network
 from wr_jax.experiments.resets import reset_between_epochs, with_resets
-from wr_jax.experiments.steps import Epoch, initial_params
+from wr_jax.experiments.steps import initial_params, train_epoch
 
 
 def refuse_untrainable(config: Config, split: Split) -> None:
@@ -33,12 +33,14 @@ def first_state(config: Config, network: Network, split: Split) -> dict[str, Any
     return {"params": params, "optimizer": jax.jit(optimizer.init)(params)}
 
 
-def next_epoch(config: Config, split: Split, state: dict[str, Any], done: int) -> Epoch:
-    """The epoch that follows `done` others: a reset if one is due, then a new shuffle."""
+def next_state(config: Config, network: Network, split: Split, state: dict[str, Any], done: int) -> dict[str, Any]:
+    """The state after one more epoch than `done`: a reset if one is due, then a new shuffle. Consumes `state`."""
     _, noise_key, reset_key = _keys(config)
     params = reset_between_epochs(config, state["params"], reset_key, done, config.steps_for(len(split)))
-    order = np.random.RandomState([config.seed, done]).permutation(len(split))
-    return Epoch(config, (params, state["optimizer"]), order, jax.random.fold_in(noise_key, done), done)
+    shuffled = split[np.random.RandomState([config.seed, done]).permutation(len(split))]
+    noise = jax.random.fold_in(noise_key, done)
+    params, opt_state = train_epoch(network, config, params, state["optimizer"], shuffled, noise, done)
+    return state | {"params": params, "optimizer": opt_state}
 
 
 def _keys(config: Config) -> jax.Array:

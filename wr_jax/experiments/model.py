@@ -16,19 +16,6 @@ KERNEL_INITIALIZERS = {layer: wr.glorot_normal() if layer == "dense_1" else wr.h
 INITIALIZERS = {layer: {"kernel": init, "bias": init} for layer, init in KERNEL_INITIALIZERS.items()}
 
 
-NOISES = ("dropout_dense", "dropout", "gaussian_dropout", "gaussian_noise")
-
-
-class Dropout(nn.Module):
-    """As Flax's, with a rate that may be traced."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, rate: Any) -> jax.Array:
-        if not _is_used(rate):
-            return x
-        return jnp.where(jax.random.bernoulli(self.make_rng("dropout"), 1 - rate, x.shape), x / (1 - rate), 0)
-
-
 class Network(nn.Module):
     """Four convolutions of stride 2 and two dense layers. Maps uint8 images (batch, height, width, 3) to logits."""
 
@@ -64,14 +51,12 @@ class Network(nn.Module):
     @nn.compact
     def head(self, features: jax.Array, *, train: bool = False) -> tuple[jax.Array, jax.Array]:
         """The activations of `dense`, and the logits. Training needs a key for the stream `dropout`."""
-        hidden = nn.relu(self.dense(Dropout()(features, self.dropout_dense if train else 0)))
-        x = Dropout()(hidden, self.dropout if train else 0)
-        # The first draw goes to whichever noise is on, as it would if the other's rate were not traced.
-        draws = [self._noise(x) for rate in (self.gaussian_dropout, self.gaussian_noise) if train and _is_used(rate)]
-        if draws and _is_used(self.gaussian_dropout):
-            x *= 1 + (self.gaussian_dropout / (1 - self.gaussian_dropout)) ** 0.5 * draws[0]
-        if draws and _is_used(self.gaussian_noise):
-            x += self.gaussian_noise * jnp.where(self.gaussian_dropout > 0, draws[-1], draws[0])
+        hidden = nn.relu(self.dense(nn.Dropout(self.dropout_dense, deterministic=not train)(features)))
+        x = nn.Dropout(self.dropout, deterministic=not train)(hidden)
+        if train and self.gaussian_dropout:
+            x *= 1 + (self.gaussian_dropout / (1 - self.gaussian_dropout)) ** 0.5 * self._noise(x)
+        if train and self.gaussian_noise:
+            x += self.gaussian_noise * self._noise(x)
         return hidden, self.dense_1(x)
 
     def _noise(self, like: jax.Array) -> jax.Array:
@@ -80,17 +65,18 @@ class Network(nn.Module):
 
 def make_network(config: Config, classes: int) -> Network:
     """The network that `config` trains."""
-    return Network(classes, config.width, config.bfloat16, *(getattr(config, name) for name in NOISES))
+    noise = config.dropout_dense, config.dropout, config.gaussian_dropout, config.gaussian_noise
+    return Network(classes, config.width, config.bfloat16, *noise)
 
 
 def training_loss(
-    network: Network, l1l2: Any, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
+    network: Network, l1l2: float, params: Any, key: jax.Array, images: Any, labels: Any, counted: Any
 ) -> jax.Array:
     """The mean cross-entropy of a batch's `counted` examples, plus the L1+L2 penalty."""
     bound = network.bind({"params": params}, rngs={"dropout": key})
     hidden, logits = bound.head(bound.features(images), train=True)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    if not _is_used(l1l2):
+    if not l1l2:
         return jnp.mean(losses, where=counted)
     losses += l1l2 * (_penalty(hidden).sum(1) + _penalty(nn.softmax(logits)).sum(1))
     weights = jax.tree.leaves((params["dense"], params["dense_1"]))
@@ -106,10 +92,6 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
         adam = optax.inject_hyperparams(optax.scale_by_adam, static_args=("b1", "b2", "eps_root"))
         direction = adam(eps=lambda count: 1e-7 / jnp.sqrt(1 - 0.999 ** (count + 1)))
     return optax.chain(direction, decay, optax.scale_by_learning_rate(config.learning_rate))
-
-
-def _is_used(strength: Any) -> bool:
-    return isinstance(strength, jax.Array) or strength != 0
 
 
 def _penalty(x: jax.Array) -> jax.Array:

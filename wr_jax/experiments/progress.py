@@ -1,20 +1,29 @@
 """Training, as the terminal shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from pathlib import Path
 
+from wr_jax.experiments.config import Config
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import Dataset
 from wr_jax.experiments.history import History, best, diverged, picked_by
 from wr_jax.experiments.store import Run
-from wr_jax.experiments.train import Job, train_together
+from wr_jax.experiments.train import train
 
 
-def train_with_progress(jobs: Sequence[Job], data: Dataset, *, print_epochs: bool = False) -> list[History]:
-    """`train_together`, with a progress bar."""
-    name = f"{len(jobs)} runs" if jobs[1:] else jobs[0].folder.name
+def train_with_progress(
+    config: Config,
+    data: Dataset,
+    folder: Path,
+    epochs: int,
+    *,
+    snapshots: Collection[int] = (),
+    enough: Callable[[History], bool] = lambda history: False,
+    print_epochs: bool = False,
+) -> History:
+    """`train`, with a progress bar."""
     with progress_bar() as bar:
-        done = min(len(Run(job.folder).history()) for job in jobs)
-        task = bar.add_task(name, total=max(job.epochs for job in jobs), completed=done)
+        task = bar.add_task(folder.name, total=epochs, completed=len(Run(folder).history()))
 
         def on_epoch(row: dict[str, float]) -> None:
             bar.update(task, completed=row["epoch"])
@@ -22,7 +31,7 @@ def train_with_progress(jobs: Sequence[Job], data: Dataset, *, print_epochs: boo
                 scores = (f"{name} {value:.4f}" for name, value in row.items() if "_" in name)
                 console.print(f"epoch {row['epoch']:>3}  {'  '.join(scores)}  {row['seconds']:.1f} s")
 
-        return train_together(jobs, data, on_epoch)
+        return train(config, data, folder, epochs, snapshots=snapshots, enough=enough, on_epoch=on_epoch)
 
 
 def summary(history: History) -> str:

@@ -1,6 +1,5 @@
 """`wr-jax reproduce`: turns experiments into runs, and runs each once."""
 
-import contextlib
 import dataclasses
 import re
 import shutil
@@ -16,32 +15,20 @@ from wr_jax.experiments.progress import summary, train_with_progress
 from wr_jax.experiments.protocol import EXPERIMENTS, SAME_RUNS
 from wr_jax.experiments.report import write_report
 from wr_jax.experiments.snapshots import analyse, snapshots_for
-from wr_jax.experiments.steps import most_mapped, program_of
 from wr_jax.experiments.store import FORMAT, Run, RunBusy, fingerprints_in
 from wr_jax.experiments.study import Study, read_studies
-from wr_jax.experiments.train import Job, facts_of
+from wr_jax.experiments.train import facts_of
 from wr_jax.files import write_json
 
 
 @dataclasses.dataclass
-class _SharedRun:
-    """A configuration's run, and the studies that have it."""
-
+class _Job:
     config: Config
     run: Run
     studies: list[Study] = dataclasses.field(default_factory=list)
 
-    def unanalysed(self) -> list[Study]:
-        return [study for study in self.studies if snapshots_for(study) and not study.analysis(self.run).exists()]
-
-    def job(self) -> Job:
-        return Job(
-            self.config,
-            self.run.folder,
-            max(study.epochs for study in self.studies),
-            {epoch for study in self.unanalysed() for epoch in snapshots_for(study)},
-            lambda history: all(study.has_enough(history) for study in self.studies),
-        )
+    def has_enough(self, history: History) -> bool:
+        return all(study.has_enough(history) for study in self.studies)
 
 
 def reproduce(
@@ -80,44 +67,34 @@ def reproduce(
         if departures := study.departures():
             console.print(f"{study.name} departs from the paper: {'; '.join(departures)}.")
 
-    runs = _runs(studies, rows or known)[part - 1 :: parts]
-    _train_mapped([shared.job() for shared in runs], dataset)
-    for number, shared in enumerate(runs, 1):
+    jobs = _jobs(studies, rows or known)[part - 1 :: parts]
+    for number, job in enumerate(jobs, 1):
         try:
-            outcome = summary(_carry_out(shared, dataset))
+            outcome = summary(_carry_out(job, dataset))
         except RunBusy:
             outcome = "Skipped: another process is writing it."
-        console.print(f"[{number}/{len(runs)}] {shared.run.folder.relative_to(out / 'runs')}  {outcome}")
+        console.print(f"[{number}/{len(jobs)}] {job.run.folder.relative_to(out / 'runs')}  {outcome}")
     console.print(f"Saved {write_report(out)}")
 
 
-def _runs(studies: Sequence[Study], rows: Sequence[str]) -> list[_SharedRun]:
-    runs: dict[Config, _SharedRun] = {}
+def _jobs(studies: Sequence[Study], rows: Sequence[str]) -> list[_Job]:
+    """One job for each configuration, with the studies that have it."""
+    jobs: dict[Config, _Job] = {}
     for study in studies:
         for row in (row for row in EXPERIMENTS[study.name].rows if row in rows):
             for seed in study.seeds[:1] if study.name in ("figure2", "figure3") else study.seeds:
                 config = study.config(row, seed)
-                runs.setdefault(config, _SharedRun(config, study.run(row, seed))).studies.append(study)
-    return list(runs.values())
+                jobs.setdefault(config, _Job(config, study.run(row, seed))).studies.append(study)
+    return list(jobs.values())
 
 
-def _train_mapped(jobs: Sequence[Job], data: Dataset) -> None:
-    """Trains those of `jobs` that gain from being mapped together."""
-    groups: dict[Config, list[Job]] = {}
-    for job in (job for job in jobs if not job.is_finished(Run(job.folder).history())):
-        groups.setdefault(program_of(job.config), []).append(job)
-    for program, group in groups.items():
-        size = most_mapped(program, data.train)
-        for start in range(0, len(group), size):
-            if len(together := group[start : start + size]) > 1:
-                with contextlib.suppress(RunBusy):  # Each is then tried alone.
-                    train_with_progress(together, data)
-
-
-def _carry_out(shared: _SharedRun, data: Dataset) -> History:
-    run, job = shared.run, shared.job()
-    history, wanted = train_with_progress([job], data)[0], job.snapshots
-    analyses = [study for study in shared.unanalysed() if len(history) - diverged(history) >= study.epochs]
+def _carry_out(job: _Job, data: Dataset) -> History:
+    run = job.run
+    analyses = [study for study in job.studies if snapshots_for(study) and not study.analysis(run).exists()]
+    wanted = {epoch for study in analyses for epoch in snapshots_for(study)}
+    epochs = max(study.epochs for study in job.studies)
+    history = train_with_progress(job.config, data, run.folder, epochs, snapshots=wanted, enough=job.has_enough)
+    analyses = [study for study in analyses if len(history) - diverged(history) >= study.epochs]
     if not wanted:
         return history
 
@@ -128,7 +105,9 @@ def _carry_out(shared: _SharedRun, data: Dataset) -> History:
             source = replay
             if any(epoch <= len(replay.history()) and not replay.snapshot(epoch).exists() for epoch in wanted):
                 shutil.rmtree(replay.folder)
-            train_with_progress([Job(job.config, replay.folder, max(study.epochs for study in analyses), wanted)], data)
+            train_with_progress(
+                job.config, data, replay.folder, max(study.epochs for study in analyses), snapshots=wanted
+            )
         for study in analyses:
             write_json(study.analysis(run), {"format": FORMAT, **analyse(study, source, data)})
         shutil.rmtree(run.folder / "snapshots", ignore_errors=True)  # They can be 10 GB, and can be made again.

@@ -9,11 +9,11 @@ from typing import Any
 from wr_jax.experiments.config import LAYERS, Config, DataConfig, Training, options_of
 from wr_jax.experiments.console import console, progress_bar
 from wr_jax.experiments.data import load
-from wr_jax.experiments.epochs import first_state, next_epoch
+from wr_jax.experiments.epochs import first_state, next_state
 from wr_jax.experiments.errors import UserError, require
 from wr_jax.experiments.model import make_network
 from wr_jax.experiments.outputs import write_figure
-from wr_jax.experiments.steps import evaluate, train_epochs
+from wr_jax.experiments.steps import evaluate
 from wr_jax.experiments.store import Run, fingerprints_in
 from wr_jax.experiments.train import facts_of
 from wr_jax.plots import plot_search
@@ -33,7 +33,7 @@ def search(
     patience = training.patience or PATIENCE
     base = Config(**vars(dataclasses.replace(training, patience=patience)))
     dataset = load(data, fingerprints_in(out))
-    held = dataset.with_validation(base.validation_share).on_device()
+    held = dataset.with_validation(base.validation_share)
     train_split, validation = held.train, held.validation
     console.print(f"{dataset.summary()}\nSettings are scored on {len(validation):,} validation images.")
     network = make_network(base, len(dataset.classes))
@@ -46,8 +46,7 @@ def search(
             config = dataclasses.replace(_configured(base, setting), seed=seed % 2**31)
             state = first_state(config, network, train_split)
             for done in range(epochs):
-                epoch = next_epoch(config, train_split, state, done)
-                state["params"], state["optimizer"] = train_epochs([epoch], network.classes, train_split)[0]
+                state = next_state(config, network, train_split, state, done)
                 bar.advance(task)
                 yield evaluate(network, state["params"], validation)[0]
 

@@ -1,9 +1,7 @@
-"""The paper's training loop: reset, train, evaluate; resumable from its last checkpoint."""
+"""The paper's training loop: reset, train, evaluate; resumable after any epoch."""
 
-import contextlib
-import dataclasses
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,110 +12,68 @@ from jax.flatten_util import ravel_pytree
 
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.data import Dataset
-from wr_jax.experiments.epochs import first_state, next_epoch, refuse_untrainable
+from wr_jax.experiments.epochs import first_state, next_state, refuse_untrainable
 from wr_jax.experiments.history import History, best, diverged, stalled
 from wr_jax.experiments.model import Network, make_network
-from wr_jax.experiments.steps import evaluate, initial_params, train_epochs
+from wr_jax.experiments.steps import evaluate, initial_params
 from wr_jax.experiments.store import DataFacts, Run
 from wr_jax.files import atomic
 
-_TRAINING_PER_SAVING = 20  # On an accelerator, a checkpoint can take longer than an epoch.
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A run, to be trained until its folder holds `epochs` epochs, or it diverges or stops early.
-
-    Attributes:
-        snapshots: The epochs whose weights to keep, at `Run.snapshot`.
-        enough: Ends the run early.
-    """
-
-    config: Config
-    folder: Path
-    epochs: int
-    snapshots: Collection[int] = ()
-    enough: Callable[[History], bool] = lambda history: False
-
-    def is_finished(self, history: History) -> bool:
-        """Whether a run with this history needs no more epochs."""
-        config = self.config
-        is_fading = len(history) < (config.fade_end or 0)
-        stops_early = stalled(history, "validation_loss", config.patience) and not is_fading
-        return len(history) >= self.epochs or diverged(history) or stops_early or self.enough(history)
-
-
-def train(config: Config, data: Dataset, folder: Path, epochs: int) -> History:
-    """Carries out one `Job`."""
-    return train_together([Job(config, folder, epochs)], data)[0]
-
-
-def train_together(
-    jobs: Sequence[Job], data: Dataset, on_epoch: Callable[[dict[str, float]], None] = lambda row: None
-) -> list[History]:
-    """Carries out jobs that have one `program_of` and one validation split, with their steps mapped together.
+def train(
+    config: Config,
+    data: Dataset,
+    folder: Path,
+    epochs: int,
+    *,
+    snapshots: Collection[int] = (),
+    enough: Callable[[History], bool] = lambda history: False,
+    on_epoch: Callable[[dict[str, float]], None] = lambda row: None,
+) -> History:
+    """Trains until `folder` holds `epochs` epochs, or the run diverges or stops early.
 
     Args:
-        on_epoch: After each epoch, receives the new row of the run that is least far on.
+        snapshots: The epochs whose weights to keep, at `Run.snapshot`.
+        enough: Ends the run early.
+        on_epoch: Receives each new row of the history.
     """
-    facts, first = facts_of(data), jobs[0].config
-    data = data.with_validation(first.validation_share) if first.patience else data
-    with contextlib.ExitStack() as locks:
-        for job in jobs:
-            refuse_untrainable(job.config, data.train)
-            locks.enter_context(Run(job.folder).writing(job.config, data.config, facts))
-        everyone = [_Progress(job, data) for job in jobs]
-        mapped, saving, unsaved = [each for each in everyone if each.state], 0.0, 0.0
-        data = data.on_device() if mapped else data
-        while active := [each for each in mapped if not each.job.is_finished(each.history)]:
-            # Another number of runs is another compilation, so copies take the place of the first to finish.
-            mapped = active if 2 * len(active) <= len(mapped) else mapped
-            start = time.perf_counter()
-            epochs = [next_epoch(each.job.config, data.train, each.state, len(each.history)) for each in active]
-            states = train_epochs(epochs + epochs[:1] * (len(mapped) - len(active)), len(data.classes), data.train)
-            for each, state in zip(active, states, strict=False):
-                each.record(*state, data)
-            unsaved += (seconds := time.perf_counter() - start)
-            for each in active:
-                each.history[-1]["seconds"] = round(seconds / len(active), 3)
 
-            start, is_time = time.perf_counter(), unsaved >= _TRAINING_PER_SAVING * saving
-            for each in active:
-                if is_time or each.job.is_finished(each.history):
-                    each.run.save(each.state, each.history)
-            if is_time:
-                saving, unsaved = time.perf_counter() - start, 0.0
-            on_epoch(min((each.history for each in active), key=len)[-1])
-        return [each.history for each in everyone]
+    def is_finished(history: History) -> bool:
+        is_fading = len(history) < (config.fade_end or 0)
+        stops_early = stalled(history, "validation_loss", config.patience) and not is_fading
+        return len(history) >= epochs or diverged(history) or stops_early or enough(history)
 
+    run, facts = Run(folder), facts_of(data)
+    data = data.with_validation(config.validation_share) if config.patience else data
+    refuse_untrainable(config, data.train)
+    with run.writing(config, data.config, facts):
+        history = run.history()
+        if is_finished(history):
+            if run.has_checkpoint():  # A finished run may be kept without its weights.
+                run.check_checkpoint()
+            return history
+        network = make_network(config, len(data.classes))
+        state = first_state(config, network, data.train)
+        if config.patience:
+            state["best"] = jax.tree.map(jnp.copy, state["params"])
+        if history or run.has_checkpoint():
+            state, history = run.restore(state)
+            run.save(state, history)
 
-class _Progress:
-    """A job's history, and its state unless it was finished from the start."""
-
-    def __init__(self, job: Job, data: Dataset) -> None:
-        self.job, self.run, self.network = job, Run(job.folder), make_network(job.config, len(data.classes))
-        self.history, self.state = self.run.history(), {}
-        if job.is_finished(self.history):
-            if self.run.has_checkpoint():  # A finished run may be kept without its weights.
-                self.run.check_checkpoint()
-            return
-        self.state = first_state(job.config, self.network, data.train)
-        if job.config.patience:
-            self.state["best"] = jax.tree.map(jnp.copy, self.state["params"])
-        if self.history or self.run.has_checkpoint():
-            self.state, self.history = self.run.restore(self.state)
-            self.run.save(self.state, self.history)
-
-    def record(self, params: Any, opt_state: Any, data: Dataset) -> None:
-        """Takes the result of an epoch, and evaluates it."""
-        epoch, validate = len(self.history) + 1, bool(self.job.config.patience)
-        self.state |= {"params": params, "optimizer": opt_state}
-        self.history.append({"epoch": epoch, **_measure(self.network, params, data, validate=validate)})
-        if validate and best(self.history, "validation_loss") is self.history[-1]:
-            self.state["best"] = jax.tree.map(jnp.copy, params)
-        if epoch in self.job.snapshots:
-            with atomic(self.run.snapshot(epoch)) as file:
-                np.save(file, ravel_pytree(params)[0])
+        while not is_finished(history):
+            start, done = time.perf_counter(), len(history)
+            state = next_state(config, network, data.train, state, done)
+            params = state["params"]
+            row = {"epoch": done + 1, **_measure(network, params, data, validate=bool(config.patience))}
+            history.append(row | {"seconds": round(time.perf_counter() - start, 3)})
+            if config.patience and best(history, "validation_loss") is history[-1]:
+                state["best"] = jax.tree.map(jnp.copy, params)
+            if done + 1 in snapshots:
+                with atomic(run.snapshot(done + 1)) as file:
+                    np.save(file, ravel_pytree(params)[0])
+            run.save(state, history)
+            on_epoch(history[-1])
+        return history
 
 
 def load_model(folder: str | Path) -> tuple[Network, Any]:

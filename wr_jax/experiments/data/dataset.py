@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
 
 from wr_jax.experiments.config import PAPER_SIZES, DataConfig
@@ -20,7 +19,7 @@ from wr_jax.experiments.errors import UserError
 class Split:
     """Some rows of a data set's uint8 images, with their labels. Indexing gives a smaller split."""
 
-    images: Any
+    images: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
 
@@ -62,14 +61,6 @@ class Dataset:
         if not held.any():
             raise UserError("No class has two training images, so none can be held out for validation.")
         return dataclasses.replace(self, train=self.train[~held], validation=self.train[held])
-
-    def on_device(self) -> "Dataset":
-        """With the images in an accelerator's memory, if they take at most a quarter of it."""
-        images, memory = self.train.images, jax.local_devices()[0].memory_stats() or {}
-        if images.nbytes > memory.get("bytes_limit", 0) / 4:
-            return self
-        images, names = jax.device_put(images), ("train", "test", "validation")
-        return dataclasses.replace(self, **{x: dataclasses.replace(getattr(self, x), images=images) for x in names})
 
 
 def load(config: DataConfig, resumed: Collection[str] = ()) -> Dataset:
