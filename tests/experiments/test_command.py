@@ -28,6 +28,7 @@ def table(folder, name):
         return {next(iter(row.values())): row for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_demo_shows_resets_helping(tmp_path, capsys):
     command("demo", "--out", tmp_path)
 
@@ -118,6 +119,7 @@ def test_a_short_run_with_auto_says_so_and_how_to_extend_it(tmp_path, capsys):
     assert len(Run(tmp_path).history()) == 4
 
 
+@pytest.mark.slow
 def test_auto_trains_through_its_fade_and_keeps_the_best_weights(tmp_path):
     options = ["--data", "digits", "--label-noise", 0.6, "--learning-rate", 3e-3, "--epochs", 20, "--out", tmp_path]
 
@@ -136,6 +138,7 @@ def test_auto_trains_through_its_fade_and_keeps_the_best_weights(tmp_path):
     assert (tmp_path / "report/accuracy.png").exists()
 
 
+@pytest.mark.slow
 def test_predictions_see_images_as_training_did(tmp_path, capsys):
     for name, count in (("dark", 0), ("light", 1)):
         (tmp_path / "data" / name).mkdir(parents=True)
@@ -158,6 +161,7 @@ def test_predictions_see_images_as_training_did(tmp_path, capsys):
         command("predict", run, "nowhere.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.md", "runs.csv", "curves.png"])
 def test_a_report_replaces_only_what_it_wrote(name, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format1", tmp_path / "run")
@@ -172,6 +176,7 @@ def test_a_report_replaces_only_what_it_wrote(name, tmp_path):
     assert (folder / "report" / name).read_text() == "My notes"
 
 
+@pytest.mark.slow
 def test_a_name_that_is_also_a_folder_of_images_is_refused(make_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
@@ -192,6 +197,7 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
         __main__.main()
 
 
+@pytest.mark.slow
 def test_importing_the_library_loads_no_extra():
     code = (
         "import sys, wr_jax; sys.exit(any(name in sys.modules for name in ('flax', 'equinox', 'matplotlib', 'optuna')))"
@@ -200,6 +206,7 @@ def test_importing_the_library_loads_no_extra():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_shards_merge_by_copying_and_the_table_has_mean_and_spread(tmp_path):
     options = ["table3", "--data", "digits", "--epochs", 2, "--seeds", 0, 1, "--rows", "base", "weights_reset"]
     for part in (1, 2, 3):
@@ -217,6 +224,7 @@ def test_shards_merge_by_copying_and_the_table_has_mean_and_spread(tmp_path):
     assert "2 epochs, not 80" in (tmp_path / "all/report/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_runs_that_give_up_at_different_epochs_all_count_and_can_go_on(tmp_path):
     options = ["reproduce", "table3", "--data", "digits", "--label-noise", 0.5, "--learning-rate", 1e-3]
     options += ["--rows", "base", "--out", tmp_path, "--epochs", 12]
@@ -240,6 +248,7 @@ def test_a_quick_trial_leaves_finished_rows_as_they_are(tmp_path):
     assert table(tmp_path, "table3")["base"] == before | {"note": "seed 1 has 1 of 3 epochs; seed 2 not run"}
 
 
+@pytest.mark.slow
 def test_experiments_share_runs_and_later_figures_replay_them(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "LANDSCAPE_IMAGES", 32)
     options = ["--data", "digits", "--out", tmp_path, "--epochs", 3]
@@ -269,6 +278,7 @@ def test_the_whole_paper_is_35_runs(tmp_path):
     assert all(protocol.published("cifar100", row)[1] for row in protocol.EXPERIMENTS["table3"].rows)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_after_a_run_diverges(tmp_path):
     command("reproduce", "all", "--data", "digits", "--out", tmp_path, "--rows", "base", "6", "--learning-rate", 1e20)
 
@@ -276,6 +286,7 @@ def test_a_sweep_goes_on_after_a_run_diverges(tmp_path):
     assert rows["base"]["test loss"] == rows["weights_reset"]["test loss"] == "diverged"
 
 
+@pytest.mark.slow
 def test_report_has_the_papers_figures_and_keeps_names_as_text(make_folder, tmp_path):
     names = ["=1+1", "007", "<img src=x onerror=alert(1)>", "a|b [link](x)"]
     folder, out = make_folder("<b>data", dict.fromkeys(names, 3)), tmp_path / "<i>out"

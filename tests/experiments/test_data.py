@@ -242,6 +242,7 @@ def test_list_of_training_files(make_folder, tmp_path):
             read(folder, train_list=str(listing))
 
 
+@pytest.mark.slow
 def test_label_noise_spares_the_test_labels():
     clean, noisy = read("digits"), read("digits", label_noise=0.3)
 

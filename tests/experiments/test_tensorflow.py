@@ -28,6 +28,7 @@ def dtype(request):
     use("float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("l1l2", [0.0, 0.001])
 def test_loss_and_20_adam_steps_match_keras(l1l2, dtype):
     from benchmarks.keras_peer import keras_network
@@ -88,6 +89,7 @@ def tfds(tmp_path, monkeypatch):
     return tfds
 
 
+@pytest.mark.slow
 def test_caltech_101_has_one_split_and_older_runs_keep_theirs(tfds, tmp_path, monkeypatch):
     folder, greys = tmp_path / "download" / "101_ObjectCategories", iter(range(0, 255))
     monkeypatch.setattr(tfds.download.DownloadManager, "extract", lambda self, path: folder.parent)

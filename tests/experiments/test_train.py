@@ -62,6 +62,7 @@ def test_patches_are_a_convolution(size, shape):
     np.testing.assert_allclose(jax.jit(_convolve_patches)(x, kernel), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "variance"),
     [("dropout", lambda h: h**2 / 3), ("gaussian_dropout", lambda h: h**2 / 3), ("gaussian_noise", lambda h: 1 / 16)],
@@ -79,6 +80,7 @@ def test_noise_before_the_last_layer_has_the_mean_and_variance_of_keras(option, 
     np.testing.assert_allclose(noisy.var(0), variance(hidden[0]), rtol=0.12)
 
 
+@pytest.mark.slow
 def test_each_epoch_is_a_new_shuffle_that_covers_every_example_once(digits, tmp_path, monkeypatch):
     orders = []
 
@@ -94,6 +96,7 @@ def test_each_epoch_is_a_new_shuffle_that_covers_every_example_once(digits, tmp_
     assert not np.array_equal(*orders)
 
 
+@pytest.mark.slow
 def test_history_is_the_loss_of_the_final_weights_on_whole_splits(digits, tmp_path):
     history = train(CONFIG, digits, tmp_path, 4)
 
@@ -190,6 +193,7 @@ def test_early_stopping_keeps_the_best_weights(tmp_path):
     assert train(config, noisy, tmp_path, 99) == history
 
 
+@pytest.mark.slow
 def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(digits, tmp_path, monkeypatch):
     # As in this process: the number of devices sets XLA's threads, and those set the order of its sums.
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(jax.device_count("cpu")))
@@ -284,6 +288,7 @@ def test_a_diverged_run_ends(digits, tmp_path):
     assert diverged(history) and len(history) == 1
 
 
+@pytest.mark.slow
 def test_format_1_opens_and_resumes(digits, tmp_path):
     """To keep the fixture small, its checkpoint is compressed, with zeros for the taps that see only padding."""
     run = Run(shutil.copytree(FIXTURE, tmp_path / "run"))
