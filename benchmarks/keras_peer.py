@@ -5,7 +5,7 @@ import functools
 import jax
 import keras
 
-_SEED = "uint32" if keras.backend.backend() == "jax" else "int32"
+from benchmarks.resets import by_hand
 
 
 def keras_network(image_size, classes, l1l2=0.0, **compile_options):
@@ -42,26 +42,24 @@ class WeightsReset(keras.callbacks.Callback):
 
     @staticmethod
     def _on_jax(variable, rate):
-        reset = jax.jit(functools.partial(_redrawn, rate=rate))
-        return lambda seed: variable.assign(reset(variable.value, seed))
+        reset = jax.jit(functools.partial(by_hand, rate=rate))
+        return lambda seed: variable.assign(reset(variable.value, jax.random.key(seed)))
 
     @staticmethod
     def _on_tensorflow(variable, rate, compile_options):
         import tensorflow as tf
 
+        @tf.function(**compile_options)
         def reset(seed):
-            variable.assign(_redrawn(variable, seed, rate))
+            # Not a Keras initializer, which gives the same values on every call.
+            std = (2 / variable.shape[0]) ** 0.5 / 0.87962566
+            fresh = tf.random.stateless_truncated_normal(variable.shape, (seed, 0), stddev=std)
+            if rate < 1:
+                fresh = tf.where(tf.random.stateless_uniform(variable.shape, (seed, 1)) < rate, fresh, variable)
+            variable.assign(fresh)
 
-        return tf.function(reset, **compile_options)
+        return lambda seed: reset(tf.constant(seed))
 
     def on_epoch_begin(self, epoch, logs=None):
         for number, reset in enumerate(self.resets if epoch else ()):
-            reset(keras.ops.convert_to_tensor([epoch, 2 * number], _SEED))
-
-
-def _redrawn(kernel, seed, rate):
-    # Not a Keras initializer, which gives the same values on every call.
-    fresh = keras.random.truncated_normal(kernel.shape, stddev=(2 / kernel.shape[0]) ** 0.5 / 0.87962566, seed=seed)
-    if rate == 1:
-        return fresh
-    return keras.ops.where(keras.random.uniform(kernel.shape, seed=seed + 1) < rate, fresh, kernel)
+            reset(epoch * len(self.resets) + number)
