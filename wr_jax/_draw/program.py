@@ -67,14 +67,14 @@ def _structure(value: Any) -> Hashable:
         return tuple(map(_structure, value))
     if not hasattr(value, "eqns"):
         return value
-    jaxpr, numbers = value, {}
+    numbers = {}
 
     def name(x: Any) -> Hashable:
         return x.aval, _digest(x.val) if type(x) is Literal else numbers.setdefault(x, len(numbers))
 
-    parts: list[Hashable] = [*map(_digest, jaxpr.consts), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
-    for equation in jaxpr.eqns:
+    parts: list[Hashable] = [*map(_digest, value.consts), *map(name, [*value.constvars, *value.invars])]
+    for equation in value.eqns:
         # A custom derivative is a new closure in each trace, and has no part in the values.
         params = equation.params["call_jaxpr"] if "call_jaxpr" in equation.params else tuple(equation.params.items())
         parts.append((equation.primitive, _structure(params), *map(name, [*equation.invars, *equation.outvars])))
-    return *parts, *map(name, jaxpr.outvars)
+    return *parts, *map(name, value.outvars)

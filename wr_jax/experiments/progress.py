@@ -1,7 +1,7 @@
 """Training, as the terminal shows it."""
 
-from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from wr_jax.experiments.config import Config
 from wr_jax.experiments.console import console, progress_bar
@@ -12,16 +12,9 @@ from wr_jax.experiments.train import train
 
 
 def train_with_progress(
-    config: Config,
-    data: Dataset,
-    folder: Path,
-    epochs: int,
-    *,
-    snapshots: Collection[int] = (),
-    enough: Callable[[History], bool] = lambda history: False,
-    print_epochs: bool = False,
+    config: Config, data: Dataset, folder: Path, epochs: int, *, print_epochs: bool = False, **options: Any
 ) -> History:
-    """`train`, with a progress bar."""
+    """`train`, with its `options` and a progress bar."""
     with progress_bar() as bar:
         task = bar.add_task(folder.name, total=epochs, completed=len(Run(folder).history()))
 
@@ -31,7 +24,7 @@ def train_with_progress(
                 scores = (f"{name} {value:.4f}" for name, value in row.items() if "_" in name)
                 console.print(f"epoch {row['epoch']:>3}  {'  '.join(scores)}  {row['seconds']:.1f} s")
 
-        return train(config, data, folder, epochs, snapshots=snapshots, enough=enough, on_epoch=on_epoch)
+        return train(config, data, folder, epochs, on_epoch=on_epoch, **options)
 
 
 def summary(history: History) -> str:
