@@ -57,7 +57,7 @@ class ScaledNormal:
         x = jax.lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * 2.0**-31
         s = 1 - x * x
         std = self.std(shape)
-        return (x * _horner([std * p for p in _P], s) / _horner(_Q, s)).astype(dtype)
+        return (x * horner([std * p for p in _P], s) / horner(_Q, s)).astype(dtype)
 
     def __repr__(self) -> str:
         defaults = {"in_axis": (-2,), "out_axis": (-1,), "batch_axis": ()}
@@ -65,7 +65,8 @@ class ScaledNormal:
         return f"{self.name}({', '.join(options)})"
 
 
-def _horner(coefficients: Sequence[Any], x: jax.Array) -> Any:
+def horner(coefficients: Sequence[Any], x: jax.Array) -> Any:
+    """A polynomial, highest power first. `jnp.polyval` is a loop, which XLA cannot fuse."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 

@@ -11,6 +11,7 @@ References:
     Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3", 2011.
 """
 
+import functools
 import hashlib
 import math
 from typing import Any
@@ -59,11 +60,17 @@ def _random_bits(words: jax.Array, width: int, shape: Any) -> jax.Array:
     return (x ^ y).astype(f"uint{width}")
 
 
+# Flax folds in a name for each parameter. As a call that stays whole, this compiles to one small kernel for all.
+@functools.partial(jax.jit, inline=jax.Inline.XLA_LATE)
+def _fold_in(words: jax.Array, data: jax.Array) -> jax.Array:
+    return jnp.where(np.array([True, False]), *threefry(words, jnp.uint32(0), data.astype(jnp.uint32)))
+
+
 _FUSED: Any = define_prng_impl(
     key_shape=(2,),
     seed=threefry_prng_impl.seed,
     split=threefry_prng_impl.split,
-    fold_in=threefry_prng_impl.fold_in,
+    fold_in=_fold_in,
     random_bits=_random_bits,
     name="wr_jax_threefry",
     tag="wr",

@@ -14,10 +14,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from wr_jax._draw.initializers import horner
 from wr_jax._draw.values import at_least_float32
 from wr_jax._optax.history import find_moments
 from wr_jax._optax.state import RestartState
 from wr_jax._select.paths import with_leaves
+
+# A minimax fit of (t / 2) / tanh(t / 2) as P(t**2) / Q(t**2) for t up to 14, highest power first.
+_P = (2.2661395e-06, 0.001325105, 0.11416836, 1.0)
+_Q = (6.3101431e-08, 0.00014395813, 0.030836168, 1.0)
 
 
 def update_by_age(update: Callable[[Any], Any], state: RestartState, decays: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -47,15 +52,16 @@ def update_by_age(update: Callable[[Any], Any], state: RestartState, decays: Map
 def _start(old: jax.Array, new: jax.Array, decay: Any, count: jax.Array, born: jax.Array) -> jax.Array:
     """The old moment from which the update reaches `new (1 - decay**count) / (1 - decay**age)`."""
     count, age, dtype = *_ages(count, born), at_least_float32(old.dtype)
-    log_decay = jnp.log(safe := jnp.where(decay > 0, decay, 0.5))
-    extra = (_expm1(count * log_decay) / _expm1(age * log_decay) - 1) * (1 / safe)
+    rate = -jnp.log(safe := jnp.where(decay > 0, decay, 0.5))
+    extra = (_correction(age * rate) * (1 / _correction(count * rate)) - 1) * (1 / safe)
     start = old.astype(dtype) + new.astype(dtype) * extra.astype(dtype)
     return jnp.where((born > 0) & (decay > 0), start.astype(old.dtype), old)
 
 
-def _expm1(x: jax.Array) -> jax.Array:
-    """For `x <= 0`, to 1e-5 of its value. On a CPU, `jnp.expm1` takes longer than the rest of Adam."""
-    return jnp.where(x > -0.03, x * (1 + x * (1 / 2 + x * (1 / 6))), jnp.exp(x) - 1)
+def _correction(t: jax.Array) -> jax.Array:
+    """`1 / (1 - exp(-t))` for `t > 0`, to 2e-6 of its value. On a CPU, an exponential costs as much as Adam."""
+    t = jnp.minimum(t, 14)
+    return 0.5 + horner(_P, t * t) / (t * horner(_Q, t * t))
 
 
 @jax.jit

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wr_jax._sharding import with_auto_axes
 from wr_jax._timing import when
@@ -32,20 +33,24 @@ def track_movement(checksums: Any, moved: Any, due: Any, weights: Any, updates: 
 
 def _compare(arrays: Any) -> Any:
     first, moved, due, weights, updates, others = jax.lax.stop_gradient(arrays)
-    now = jnp.stack([*map(_checksum, weights), sum(map(_checksum, others), jnp.uint32(0))]) | 1
+    sums, moving = zip(*map(_read, [*weights, *others], [*updates, *[0] * len(others)]), strict=True)
+    now = jnp.stack([*sums[: len(weights)], sum(sums[len(weights) :], jnp.uint32(0))]) | 1
     first = jnp.where(first == 0, now, first)
-    moved |= (now != first) | jnp.stack([*[jnp.any(u != 0) for u in updates], jnp.bool_(False)])
+    moved |= (now != first) | jnp.stack([*moving[: len(weights)], jnp.bool_(False)])
     # While nothing has moved, a reset takes every leaf. That is not training, so begin again after it.
     return jnp.where(due & ~moved.any(), 0, first), moved
 
 
-def _checksum(array: jax.Array) -> jax.Array:
+@jax.jit
+def _read(array: jax.Array, update: Any) -> tuple[jax.Array, jax.Array]:
+    """A leaf's checksum, and whether its update moves it. As one reduction, they take one kernel and no temporaries."""
     values = (jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array).astype(jnp.float32)
     # Adding an update of zero turns -0.0 into 0.0.
     bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
     for _ in range(2):  # Mixed, so that steps up and down do not cancel.
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x45D9F3B)
-    return bits.sum(dtype=jnp.uint32)
+    arrays, zeros = (bits, jnp.broadcast_to(update != 0, bits.shape)), (np.uint32(0), np.False_)
+    return jax.lax.reduce(arrays, zeros, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(bits.ndim))
 
 
 _COMPARE = jax.jit(lambda arrays: with_auto_axes(_compare, arrays))

@@ -1,6 +1,7 @@
 """A rule as an optax transformation: `weights_reset`, and the class that the other methods share with it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from wr_jax._optax.state import WeightsResetState
 from wr_jax._reset import Rule, redraw, replace
 from wr_jax._select.paths import is_weight, with_leaves
 from wr_jax._settings import Initializers, Rates, Settings
-from wr_jax._sharding import allow_transfers
+from wr_jax._sharding import allow_transfers, with_auto_axes
 from wr_jax._timing import Clock, make_clock, when
 
 _tick = jax.jit(Clock.tick, static_argnums=0)
@@ -203,7 +204,15 @@ def _to_updates(weights: list[Any], steps: list[Any], after: list[Any], masks: l
     """The updates that take the replaced weights to their new values, and each leaf's share of those."""
     columns = zip(weights, steps, after, masks, strict=True)
     steps = [jnp.where(m, (_widen(new, w) - _widen(w, w)).astype(u.dtype), u) for w, u, new, m in columns]
-    return steps, [m.sum(dtype=jnp.float32) / float(m.size or 1) for m in masks]
+    return steps, with_auto_axes(lambda masks: [*map(_share, masks)], masks)
+
+
+def _share(mask: jax.Array) -> jax.Array:
+    """The mean of a mask. On a CPU, XLA stores whatever it sums, unless the sum has at most 32 terms."""
+    shape = mask.shape or (1,)
+    terms, axis = max((math.gcd(length, 32), axis) for axis, length in enumerate(shape))
+    counts = mask.reshape(*shape[:axis], shape[axis] // terms, terms, *shape[axis + 1 :]).sum(axis + 1, jnp.uint8)
+    return counts.sum(dtype=jnp.float32) / float(mask.size or 1)
 
 
 def _widen(array: jax.Array, weight: jax.Array) -> jax.Array:
