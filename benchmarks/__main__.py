@@ -16,6 +16,7 @@ GROUPS = {
     "methods": "methods",
     "agent": "agent",
     "transformer": "transformer",
+    "tools": "tools",
     "between": "steps",
     "others": "steps",
     "callback": "against_keras",

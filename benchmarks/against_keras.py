@@ -66,7 +66,7 @@ def _epoch(work, size, classes, train_count, test_count, target):
 
     # Our epochs run in one call, as a user's do, and Keras takes its turn after each. The first round warms up.
     marks, peer, rounds = [], [], 3 if size == (32, 32) or not ON_CPU else 1
-    for bfloat16 in (False, True) if ON_CPU else (False,):
+    for bfloat16 in (False, True) if ON_CPU and size == (32, 32) else (False,):
         times = []
 
         def on_epoch(row, times=times, take_turns=not bfloat16):

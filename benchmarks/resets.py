@@ -62,6 +62,7 @@ def kernel():
     sides = (lambda w, key: wr.reset(w, key, 0.5, he)), (lambda w, key: -w)
     times = race(*(looped(compiled(side, w)[0], jnp.copy(w), KEY) for side in sides), rounds=21)
     yield Row("32M weights, `wr.he_normal()`, rate 0.5", "one read and write", *times, cost=5 if ON_CPU else 1.5)
+    yield from _chained(w, he)
     for rate, target in ((0.5, 25), (1.0, 15)) if ON_CPU else ((0.5, 2), (1.0, 2)):
         ours, theirs = (
             functools.partial(wr.reset, rates=rate, initializers=he, donate=True),
@@ -69,6 +70,24 @@ def kernel():
         )
         times = race(*(looped(side, jnp.copy(w), KEY) for side in (ours, compiled(theirs, w)[0])))
         yield Row(f"32M weights outside `jit`, rate {rate:g}, `donate=True`", "jitted JAX", *times, speedup=target)
+
+
+def _chained(w, he):
+    """An update in which a reset is due, as it is in each one here."""
+    tx = wr.weights_reset(0.5, he, rng=KEY, steps_per_epoch=1)
+
+    def ours(carry, key):
+        return carry[0], *tx.update(carry[1], carry[2], carry[0])
+
+    def theirs(carry, key):
+        w, update, state = carry
+        return w, by_hand(w + update, key, 0.5) - w, state
+
+    carry = w, w / 10, tx.init(w)
+    programs = [compiled(side, carry)[0] for side in (ours, theirs)]
+    times = race(*(looped(program, jax.tree.map(jnp.copy, carry), KEY) for program in programs))
+    note = f"temporaries {programs[0].memory_analysis().temp_size_in_bytes / w.nbytes:.2%}"
+    yield Row("32M weights, an update of `weights_reset` that resets, rate 0.5", "jitted JAX", *times, note=note)
 
 
 def shapes():

@@ -232,3 +232,10 @@ def test_small_leaves_that_are_drawn_together_get_their_own_draws(init):
 
     for name, w in params.items():
         chex.assert_trees_all_close(together[name], wr.reset({name: w}, KEY, 0.5, init)[name], atol=1e-6)
+
+
+def test_a_fused_key_folds_in_as_jax_does():
+    def folded(key):
+        return jax.vmap(lambda n: jax.random.key_data(jax.random.fold_in(key, n)))(np.array([0, 7, 2**32 - 1], "u4"))
+
+    np.testing.assert_array_equal(jax.jit(folded)(wr.fused_key(KEY)), folded(KEY))

@@ -498,3 +498,21 @@ def test_a_default_step_with_a_restart_is_pure_and_exports(platform):
 
     assert "callback" not in jax.export.deserialize(exported.serialize()).mlir_module()
     assert not exported.ordered_effects and not exported.unordered_effects
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (64, 5), (3, 96), (0, 4), (2, 512)])
+@pytest.mark.parametrize("rate", [0.3, 1.0])
+def test_replaced_is_the_exact_share_for_any_shape(shape, rate):
+    w, tx = jnp.ones(shape), wr.weights_reset(rate, ZEROS, rng=KEY, steps_per_epoch=None)
+
+    updates, state = tx.update(0 * w, tx.update(0 * w, tx.init(w), w, epoch=0)[1], w, epoch=1)
+
+    assert state.replaced[""] == pytest.approx(np.count_nonzero(updates) / max(w.size, 1), rel=1e-6)
+
+
+def test_an_update_stores_no_mask_or_checksum_as_large_as_the_weights():
+    w, tx = jnp.ones((1024, 512)), wr.weights_reset(0.5, HE, rng=KEY, steps_per_epoch=10)
+
+    compiled = jax.jit(tx.update, donate_argnums=0).lower(w, tx.init(w), w).compile()
+
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.05 * w.nbytes

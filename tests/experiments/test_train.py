@@ -15,11 +15,11 @@ import pytest
 
 from wr_jax.experiments import cli, epochs, resets, steps
 from wr_jax.experiments.config import Config, DataConfig
-from wr_jax.experiments.convolution import _convolve_patches
 from wr_jax.experiments.data import load
 from wr_jax.experiments.errors import UserError
 from wr_jax.experiments.history import diverged
 from wr_jax.experiments.model import Network
+from wr_jax.experiments.products import _convolve_patches
 from wr_jax.experiments.store import Run, RunBusy
 from wr_jax.experiments.train import facts_of, load_model, train
 

@@ -9,7 +9,7 @@ import optax
 
 import wr_jax as wr
 from wr_jax.experiments.config import LAYERS, Config
-from wr_jax.experiments.convolution import convolve, convolve_in_bfloat16
+from wr_jax.experiments.products import convolve, convolve_in_bfloat16, multiply
 
 KERNEL_INITIALIZERS = {layer: wr.glorot_normal() if layer == "dense_1" else wr.he_normal() for layer in LAYERS}
 # The authors' code redraws a bias from its kernel's initializer. Naming the leaves does the same.
@@ -26,14 +26,15 @@ class Network(nn.Module):
     dropout: float = 0.0
     gaussian_dropout: float = 0.0
     gaussian_noise: float = 0.0
-    plain_convolutions: bool = False  # JAX's own, which `wr.find_units` can follow.
+    plain_products: bool = False  # JAX's own, which `wr.find_units` can follow.
 
     def setup(self) -> None:
-        product = None if self.plain_convolutions else convolve_in_bfloat16 if self.bfloat16 else convolve
+        product = None if self.plain_products else convolve_in_bfloat16 if self.bfloat16 else convolve
         for name, features, size in zip(LAYERS, (32, 64, 128, 256), (5, 3, 3, 3), strict=False):
             init: Any = KERNEL_INITIALIZERS[name]
             setattr(self, name, nn.Conv(features, (size, size), 2, kernel_init=init, conv_general_dilated=product))
-        self.dense = nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"])
+        product = None if self.plain_products else multiply
+        self.dense = nn.Dense(self.width, kernel_init=KERNEL_INITIALIZERS["dense"], dot_general=product)
         self.dense_1 = nn.Dense(self.classes, kernel_init=KERNEL_INITIALIZERS["dense_1"])
 
     def __call__(self, images: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def with_resets(config: Config, network: Network, image_shape: Any, key: jax.Arr
 
 def hidden_units(network: Network, image_shape: Any) -> wr.Units:
     """The units of every layer but the last, measured with no noise."""
-    plain = Network(network.classes, network.width, plain_convolutions=True)
+    plain = Network(network.classes, network.width, plain_products=True)
     images = jax.ShapeDtypeStruct((1, *image_shape), "u1")
     shapes = jax.eval_shape(plain.init, jax.random.key(0), images)["params"]
     return wr.find_units(lambda params, images: plain.apply({"params": params}, images), shapes, images)

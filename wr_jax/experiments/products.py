@@ -1,10 +1,21 @@
-"""The network's convolutions, in the form that each device runs fastest."""
+"""The network's convolutions and its wide dense layer, in the form that each device runs fastest."""
 
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+
+def multiply(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    """On CPU, XLA first repacks the right operand. That takes longer than a small batch's product with a kernel."""
+
+    def swapped(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        # Without the barrier, XLA would swap them back.
+        return jax.lax.optimization_barrier(jax.lax.dot_general(kernel, x, (((0,), (1,)), ((), ())))).T
+
+    native = lambda x, kernel: jax.lax.dot_general(x, kernel, *args, **kwargs)  # noqa: E731
+    return jax.lax.platform_dependent(x, kernel, cpu=swapped, default=native)
 
 
 def convolve(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
