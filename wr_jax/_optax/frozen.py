@@ -43,7 +43,7 @@ def _compare(arrays: Any) -> Any:
 
 @jax.jit
 def _read(array: jax.Array, update: Any) -> tuple[jax.Array, jax.Array]:
-    """A leaf's checksum, and whether its update moves it. As one reduction, they take one kernel and no temporaries."""
+    """A leaf's checksum, and whether its update moves it. If both are used, XLA fuses them into one kernel."""
     values = (jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array).astype(jnp.float32)
     # Adding an update of zero turns -0.0 into 0.0.
     bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
