@@ -45,8 +45,8 @@ def stream():
         return runpy.run_path(str(HERE.parent / "examples" / "continual_digits.py")), dict(results)
 
 
-def paper(data, name):
-    rows = [dict(row) for row in report(data)[Table, name]]
+def paper(data, name, *only):
+    rows = [dict(row) for row in report(data)[Table, name] if not only or row["row"] in only]
     for row in rows:
         for loss in ("train loss", "test loss"):
             if (sd := row.pop(f"{loss} sd")) is not None:
