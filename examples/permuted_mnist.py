@@ -5,7 +5,7 @@ then trained on alone with SGD. Run it with the folder of MNIST's four IDX files
 
     python examples/permuted_mnist.py MNIST --out runs --methods SGD ReDo
 
-It saves each method's accuracy and diagnostics on each task. A method takes minutes: continual backprop about 20.
+It saves each method's accuracy and diagnostics on each task. A method takes minutes.
 """
 
 import argparse
